@@ -1,0 +1,3 @@
+from anvil_serving.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Writing recipes: import, pin, patch and bake."""

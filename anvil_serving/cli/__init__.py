@@ -1,0 +1,1 @@
+"""Commands and rendering. Decides nothing, and imports the heavy parts only when a command needs them."""

@@ -1,0 +1,1 @@
+"""What each model server tells about itself: readiness, admission, counters, known failures."""

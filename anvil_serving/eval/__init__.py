@@ -1,0 +1,1 @@
+"""Qualifying and measuring a mode: preflight, benchmark, campaign, report."""

@@ -1,0 +1,1 @@
+"""NVML inventory and telemetry, and the torch probe."""

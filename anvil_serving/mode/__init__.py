@@ -1,0 +1,1 @@
+"""Changing the host: observe, plan, prove, apply, verify, recover."""

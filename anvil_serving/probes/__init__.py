@@ -1,0 +1,1 @@
+"""The streaming client, and the checks that both transitions and evaluations run."""

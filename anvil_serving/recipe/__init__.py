@@ -1,0 +1,1 @@
+"""The recipe format: models, loading, patches."""

@@ -1,0 +1,1 @@
+"""One protocol, and a client for each kind of router."""

@@ -1,0 +1,91 @@
+"""What a router does for a transition.
+
+Every method has a deadline, raises only the errors in `anvil_serving.errors`, and is safe to repeat.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from anvil_serving.recipe.routing import Route
+from anvil_serving.recipe.scalars import Secret
+from anvil_serving.values import Check, Value
+
+
+class Backend(Value):
+    """A serve, as a router knows it."""
+
+    name: str
+    instance: str
+    """The id of this run of it: the outgoing and the incoming serve of a swap may share a name, and even a URL."""
+    url: str
+    model: str | None
+    """The id that it must list. None for a server that lists no model."""
+    concurrency: int | None = None
+    """Its effective admission, where known."""
+    api_key: Secret | None = None
+
+
+class Binding(Value):
+    """A route with its serves located."""
+
+    alias: str
+    route: Route
+    backends: tuple[Backend, ...]
+    fallback: Backend | None = None
+
+
+class RouteState(Value):
+    alias: str
+    expected: str
+    observed: str | None
+    ok: bool
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Entrance:
+    """How a client reaches an alias."""
+
+    url: str
+    model: str
+    api_key: str | None = field(default=None, repr=False)
+
+
+Reveal = Callable[[Secret], str | None]
+"""Gives a secret's value, None for an optional one that is unset, or raises `Refused`."""
+
+Running = Callable[[], int | None]
+"""Asks the engine how many requests it has under way. None where it cannot say."""
+
+
+class RouterClient(Protocol):
+    def prove(self, bindings: Sequence[Binding]) -> Sequence[Check]:
+        """It is up, the credential may write, and it can carry these routes. Changes nothing, and never raises."""
+
+    def observe(self, bindings: Sequence[Binding]) -> Sequence[RouteState]:
+        """Whether each route points at its serves now. Sends no completion, and never raises."""
+
+    def switch(self, wanted: Sequence[Binding], replaced: Sequence[Binding]) -> None:
+        """Make `wanted` true, undrained, and wait until it has taken effect. Then send no new request to what only
+        `replaced` has, cutting no stream. Everything else in the router is left alone.
+        """
+
+    def drain(self, backend: Backend, bindings: Sequence[Binding], timeout: float, running: Running) -> int:
+        """Send it no new request and wait for those under way, also after `switch` has dropped it.
+
+        `bindings` are the routes that it is, or was, behind. Returns how many are still under way at the deadline.
+        """
+
+    def readmit(self, backend: Backend, bindings: Sequence[Binding]) -> None:
+        """Undo `drain`, checking its identity first."""
+
+    def workers_on(self, ports: Sequence[int]) -> Sequence[Binding]:
+        """The router's present workers on these ports of this host, such that `drain` removes and `switch` restores
+        them. For a displaced container.
+        """
+
+    def entrance(self, binding: Binding) -> Entrance: ...
+
+    def answered_by(self, headers: Mapping[str, str]) -> str | None:
+        """The name of the serve that gave a routed response, where the router says."""

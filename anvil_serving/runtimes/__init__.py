@@ -1,0 +1,1 @@
+"""What runs a serve: one protocol, with Docker and host processes behind it."""

@@ -1,0 +1,132 @@
+"""What a runtime does for a transition.
+
+Every method has a deadline, raises only the errors in `anvil_serving.errors`, and is safe to repeat: another process
+may call it again after the first was killed at any point.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
+
+from anvil_serving.progress import Progress
+from anvil_serving.recipe.resolved import ResolvedServe
+from anvil_serving.values import Check, Value
+
+
+class Instance(Value):
+    """One run of a serve, with all that was chosen for it."""
+
+    id: str
+    """Unique in its home, such as `primary-14`. It names the container or the process record, and the saved log."""
+    serve: ResolvedServe
+    port: int
+    gpus: tuple[str, ...] = ()
+    """UUIDs."""
+    weights: dict[str, str] = {}
+    """Where each model whose path is used lies on the host, by `model` or `models.NAME`."""
+    inherited: dict[str, str] = {}
+    """The variables that a host process takes from the shell that first entered it."""
+    adopted: str | None = None
+    """The runtime's own id for something that was started by hand and then adopted."""
+
+    @property
+    def name(self) -> str:
+        return self.serve.name
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.serve.bind, self.serve.bind)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+class Status(Value):
+    state: Literal["absent", "created", "running", "exited"]
+    exit_code: int | None = None
+    out_of_memory: bool = False
+    run: str | None = None
+    """Differs after each start or restart."""
+    pids: tuple[int, ...] = ()
+    """Its processes as the host numbers them, where they can be known."""
+
+
+class Download(Value):
+    name: str
+    size: int | None = None
+
+
+class Neighbour(Value):
+    """A running container that is not one of this home's instances."""
+
+    id: str
+    name: str
+    gpus: tuple[str, ...] | Literal["all"] = ()
+    """As it asked for them: UUIDs or indexes. A request by count is resolved to the indexes that it gets."""
+    ports: tuple[int, ...] = ()
+    """Host TCP ports: those published or, on the host's network, those that its processes listen on."""
+    aliases: tuple[str, ...] = ()
+    """`network/alias`."""
+    pids: tuple[int, ...] = ()
+    removes_itself: bool = False
+    home: str | None = None
+    """The other home that manages it."""
+
+
+class Runtime(Protocol):
+    def prove(self, instance: Instance, *, offline: bool) -> Sequence[Check]:
+        """Whether it can be built, touching nothing. `offline`: from what is on the host now, as a way back must."""
+
+    def downloads(self, serve: ResolvedServe) -> Sequence[Download]:
+        """What `fetch` would bring."""
+
+    def fetch(self, serve: ResolvedServe, progress: Progress) -> None:
+        """Pull the image and make the volumes."""
+
+    def create(self, instance: Instance, secrets: Mapping[str, str]) -> Sequence[Check]:
+        """Make it ready to start, patched, and report each patch. `secrets` are values by environment variable.
+
+        A running instance is left alone. Any other remains of it are removed first, with their log saved.
+        """
+
+    def start(self, instance: Instance, secrets: Mapping[str, str]) -> None:
+        """Start a created or stopped instance. A running one is left alone."""
+
+    def status(self, instance: Instance) -> Status: ...
+
+    def activity(self, instance: Instance) -> float:
+        """A number that grows by about 1 for each second that it spends on CPU or on I/O."""
+
+    def log(self, instance: Instance, tail: int | None = None) -> str:
+        """Its output, or the last `tail` lines; from the saved log once it is removed."""
+
+    def settle(self, instance: Instance) -> None:
+        """It has verified: give it its restart policy."""
+
+    def stop(self, instance: Instance) -> None:
+        """Stop it and all that it started, so that nothing restarts it. Raises `Stuck` past the deadline."""
+
+    def remove(self, instance: Instance) -> None:
+        """Stop it, save its log, and remove it."""
+
+    def drift(self, instance: Instance) -> Sequence[str]:
+        """How a running instance differs from what was created: replaced by hand, a patched file changed."""
+
+    def instances(self) -> Sequence[str]:
+        """The ids of this home's instances that exist, running or not."""
+
+    def retain(self, serves: Sequence[ResolvedServe]) -> Sequence[str]:
+        """Protect what these serves need from pruning, release what none needs, and name what is protected."""
+
+
+class Neighbourhood(Protocol):
+    """Other people's containers on the host."""
+
+    def neighbours(self, ours: Sequence[Instance]) -> Sequence[Neighbour]:
+        """Empty, with no error, on a host that has no container engine."""
+
+    def stop(self, neighbour: Neighbour) -> None: ...
+
+    def start(self, neighbour: Neighbour) -> None: ...
+
+    def status(self, neighbour: Neighbour) -> Status: ...
+
+    def compare(self, neighbour: Neighbour, instance: Instance, secrets: Mapping[str, str]) -> Sequence[Check]:
+        """Whether it runs as `instance` would, for adoption: image, command, environment, mounts, patches, claims."""

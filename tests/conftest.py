@@ -1,0 +1,1 @@
+pytest_plugins = ["tests.rigs.command", "tests.rigs.pacer"]

@@ -1,0 +1,72 @@
+"""The pacer: a server with no model and known timing. pacer.c's header is its manual."""
+
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+
+from anvil_serving.waiting import wait_for
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def build_pacer(folder):
+    binary = Path(folder) / "pacer"
+    subprocess.run(["cc", "-O2", "-static", "-o", binary, Path(__file__).with_name("pacer.c")], check=True)
+    return binary
+
+
+@dataclass
+class Pacer:
+    process: subprocess.Popen
+    port: int
+
+    @classmethod
+    def start(cls, binary, port=None, **flags):
+        port = port or free_port()
+        arguments = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+        process = subprocess.Popen([binary, "--port", str(port), *arguments], stderr=subprocess.DEVNULL)
+        assert wait_for(lambda: listens(port), 20, every=0.01)
+        return cls(process, port)
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def stats(self):
+        return httpx.get(f"{self.url}/stats").json()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(scope="session")
+def pacer_binary(tmp_path_factory):
+    return build_pacer(tmp_path_factory.mktemp("pacer"))
+
+
+@pytest.fixture
+def pacer(pacer_binary):
+    """Starts pacers: `pacer(ttft_ms=5, slots=3)`."""
+    started = []
+
+    def start(**flags):
+        started.append(Pacer.start(pacer_binary, **flags))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
