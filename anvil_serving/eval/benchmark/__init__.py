@@ -1,0 +1,1 @@
+"""The capacity benchmark: workloads, the load generator, metrics and the result file."""
