@@ -1,1 +1,12 @@
-pytest_plugins = ["tests.rigs.command", "tests.rigs.pacer"]
+import pytest
+
+pytest.register_assert_rewrite("tests.rigs")
+
+pytest_plugins = [
+    "tests.rigs.command",
+    "tests.rigs.engine",
+    "tests.rigs.llama",
+    "tests.rigs.network",
+    "tests.rigs.nvml",
+    "tests.rigs.pacer",
+]

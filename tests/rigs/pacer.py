@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import httpx
 import pytest
 
 from anvil_serving.waiting import wait_for
+from tests.rigs.parts import need
 
 
 def free_port():
@@ -55,6 +57,9 @@ class Pacer:
 
 @pytest.fixture(scope="session")
 def pacer_binary(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("the pacer needs Linux")
+    need("cc")
     return build_pacer(tmp_path_factory.mktemp("pacer"))
 
 

@@ -1,0 +1,62 @@
+"""Calls into NVML. Any of them may be unsupported, missing from an old driver, or never return."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import pynvml
+
+T = TypeVar("T")
+
+NO_LIBRARY = "NVML (libnvidia-ml.so.1) was not found: there is no NVIDIA driver"
+
+
+class Unavailable(Exception):
+    """NVML cannot be used on this host. The message says why."""
+
+
+def start() -> None:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError_LibraryNotFound as error:
+        raise Unavailable(NO_LIBRARY) from error
+    except pynvml.NVMLError as error:
+        raise Unavailable(f"NVML did not start: {error}") from error
+
+
+def ask(function: Callable[..., Any], *arguments: object) -> Any:
+    """NVML's answer, or None where it has none."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def memory(handle: object) -> tuple[int | None, int | None]:
+    """Total and used bytes. The older call counts what the driver reserves as used, so it comes second."""
+    answer = ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    answer = answer or ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return (answer.total, answer.used) if answer and answer.total else (None, None)
+
+
+def within(timeout: float, work: Callable[[], T]) -> T:
+    """Run `work` with NVML started. A call can block for ever on a lost GPU, so its thread is left behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            start()
+            try:
+                result = work()
+            finally:
+                ask(pynvml.nvmlShutdown)
+            outcome.set_result(result)
+        except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="nvml", daemon=True).start()
+    try:
+        return outcome.result(timeout)
+    except TimeoutError:
+        raise Unavailable(f"NVML did not answer within {timeout:g}s") from None

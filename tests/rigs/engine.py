@@ -1,0 +1,225 @@
+"""A real Docker engine and registry, started by the tests in their own network and removed after them."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+import docker
+import pytest
+
+from anvil_serving.waiting import wait_for
+from tests.rigs.network import ISOLATED
+from tests.rigs.pacer import free_port, listens
+from tests.rigs.parts import need
+
+# Path in the pacer image: content, mode, owner.
+PATCHABLE = {
+    "/app/settings.py": (b'GREETING = "hello"\nWORKERS = 1\nUSE_FAST_PATH = True\n', 0o644, 0),
+    "/app/launch.sh": (b'#!/bin/sh\necho "launching as shipped"\nexec /pacer "$@"\n', 0o755, 0),
+    "/app/owned.conf": (b"retries = 3\ntimeout = 3\n", 0o640, 1234),
+}
+
+# What a daemon starts must not outlive a pytest that is killed.
+_TIED_TO_US = ["setpriv", "--pdeathsig", "TERM"]
+
+
+def archive(rootfs):
+    """A tar of a folder, or of {path: bytes | Path | (bytes, mode, owner)}. A Path keeps its mode."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=isinstance(rootfs, dict)) as tar:
+        for name, entry in (rootfs if isinstance(rootfs, dict) else {".": Path(rootfs)}).items():
+            if isinstance(entry, Path):
+                tar.add(entry, name.lstrip("/"))
+            elif isinstance(entry, tarfile.TarInfo):
+                tar.addfile(entry)
+            else:
+                content, mode, owner = entry if isinstance(entry, tuple) else (entry, 0o644, 0)
+                member = tarfile.TarInfo(name.lstrip("/"))
+                member.size, member.mode, member.uid, member.gid = len(content), mode, owner, owner
+                tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def link(path, target):
+    """An entry for `archive`."""
+    return {path: _special(path, type=tarfile.SYMTYPE, linkname=target)}
+
+
+def _special(path, **attributes):
+    member = tarfile.TarInfo(path.lstrip("/"))
+    for name, value in attributes.items():
+        setattr(member, name, value)
+    return member
+
+
+def busybox_files():
+    """A shell, its tools and /tmp, for `archive`."""
+    files = {"/bin/busybox": need("busybox"), "/tmp": _special("/tmp", type=tarfile.DIRTYPE, mode=0o1777)}
+    for tool in set(subprocess.check_output([need("busybox"), "--list"], text=True).split()) - {"busybox"}:
+        files |= link(f"/bin/{tool}", "busybox")
+    return files
+
+
+class Engine:
+    """`env` points a command at the daemon, `client` is the SDK's client, and `registry` is `127.0.0.1:PORT`.
+
+    GPU requests succeed, and the container's main process gets NVIDIA_VISIBLE_DEVICES.
+    `pacer_image` is pinned by digest and present: it holds
+    busybox, the files of PATCHABLE, /app/link.py (a link to settings.py) and /pacer, and has no entrypoint.
+    """
+
+    def __init__(self, pacer_binary):
+        self._programs = {name: need(name) for name in ("dockerd", "docker-registry")}
+        self.pacer_files = {
+            **busybox_files(),
+            "/pacer": pacer_binary,
+            **PATCHABLE,
+            **link("/app/link.py", "settings.py"),
+        }
+        # Short, because containerd's sockets lie deep inside it and a socket's path is limited to 108 bytes.
+        self.folder = Path(tempfile.mkdtemp(prefix="anvil-", dir="/tmp"))
+        self.env = {"DOCKER_HOST": f"unix://{self.folder}/docker.sock", "DOCKER_CONFIG": str(self.folder / "client")}
+        self.registry = f"127.0.0.1:{free_port()}"
+        self.client = docker.DockerClient(self.env["DOCKER_HOST"], version="1.41", timeout=240)
+        self.daemon = self._registry = self.pacer_image = None
+        self._gpus = True
+
+    def start(self, *, gpus=True):
+        """With `gpus=False` the daemon has no NVIDIA hook, as on a host without the container toolkit."""
+        self._gpus = gpus
+        hooks = self.folder / "hooks"
+        hooks.mkdir(exist_ok=True)
+        hook = hooks / "nvidia-container-runtime-hook"
+        hook.write_text("#!/bin/sh\ncat >/dev/null\n")
+        hook.chmod(0o755 if gpus else 0o644)
+        (self.folder / "daemon.json").write_text("{}")
+        places = {"config-file": "daemon.json", "data-root": "data", "exec-root": "exec", "pidfile": "pid"}
+        command = [
+            *("unshare", "--mount", self._programs["dockerd"]),  # Its mounts end with it.
+            *(f"--{flag}={self.folder / name}" for flag, name in places.items()),
+            *(f"--{feature}=false" for feature in ("iptables", "ip6tables", "ip-forward", "ip-masq")),
+            f"--host={self.env['DOCKER_HOST']}",
+            "--shutdown-timeout=1",
+        ]
+        self.daemon = self._spawn(command, "dockerd.log", PATH=f"{hooks}:{os.environ['PATH']}:/usr/sbin:/sbin")
+        assert wait_for(self._answers, 120), (self.folder / "dockerd.log").read_text()
+
+    def stop(self):
+        """Stop the daemon and, with it, every container."""
+        self.daemon.terminate()
+        self.daemon.wait(120)
+
+    def restart(self, *, gpus=True):
+        self.stop()
+        self.start(gpus=gpus)
+
+    def start_registry(self):
+        storage = {"filesystem": {"rootdirectory": str(self.folder / "registry")}, "delete": {"enabled": True}}
+        config = self.folder / "registry.json"
+        config.write_text(json.dumps({"version": "0.1", "storage": storage, "http": {"addr": self.registry}}))
+        self._registry = self._spawn([self._programs["docker-registry"], "serve", config], "registry.log")
+        assert wait_for(lambda: listens(int(self.registry.split(":")[1])), 60)
+
+    def stop_registry(self):
+        self._registry.kill()
+        self._registry.wait()
+
+    def load(self, rootfs, name, *, changes=()):
+        """Make a local image from what `archive` takes, and give its id. `changes` are Dockerfile lines."""
+        repository, tag = docker.utils.parse_repository_tag(name)
+        self.client.api.import_image_from_data(archive(rootfs), repository, tag, changes=["ENV PATH=/bin", *changes])
+        return self.client.images.get(name).id
+
+    def push(self, rootfs, name, *, changes=(), keep=True):
+        """Put an image in the registry, and give `REGISTRY/name:tag@sha256:…`. Unless kept, it has to be pulled."""
+        tagged = f"{self.registry}/{name if ':' in name else name + ':v1'}"
+        self.load(rootfs, tagged, changes=changes)
+        events = list(self.client.api.push(tagged, stream=True, decode=True, auth_config={}))
+        assert "aux" in events[-1], events[-1]
+        pinned = f"{tagged}@{events[-1]['aux']['Digest']}"
+        if not keep:
+            self.forget(pinned)
+        return pinned
+
+    def has(self, image):
+        try:
+            return bool(self.client.images.get(image))
+        except docker.errors.ImageNotFound:
+            return False
+
+    def forget(self, image):
+        """Remove the local copy under all of its names, as a prune would."""
+        self.client.images.remove(self.client.images.get(image).id, force=True)
+
+    def containers(self):
+        return self.client.containers.list(all=True, ignore_removed=True)
+
+    def reset(self):
+        """Undo what a test did, but for the images that it added."""
+        if self._registry is None or self._registry.poll() is not None:
+            self.start_registry()
+        if self.daemon is None or self.daemon.poll() is not None:
+            self.start()
+        elif not self._gpus:
+            self.restart()
+        assert wait_for(self._remove_containers, 60)
+        self.client.volumes.prune()
+        self.client.networks.prune()
+        if self.pacer_image is None:
+            self.pacer_image = self.push(self.pacer_files, "pacer")
+        elif not self.has(self.pacer_image):
+            self.client.images.pull(self.pacer_image.split("@")[0], auth_config={})
+
+    def close(self):
+        if self.daemon:
+            self.stop()
+        if self._registry:
+            self.stop_registry()
+        self.client.close()
+        shutil.rmtree(self.folder)
+
+    def _remove_containers(self):
+        for container in (left := self.containers()):
+            try:
+                container.remove(force=True, v=True)
+            except docker.errors.APIError as error:
+                if error.status_code not in (404, 409):  # It is removing itself.
+                    raise
+        return not left
+
+    def _spawn(self, command, log, **env):
+        with (self.folder / log).open("ab") as output:
+            return subprocess.Popen(
+                [*_TIED_TO_US, *command], env=os.environ | env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+
+    def _answers(self):
+        assert self.daemon.poll() is None, (self.folder / "dockerd.log").read_text()
+        try:
+            return self.client.ping()
+        except OSError:
+            return False
+
+
+@pytest.fixture(scope="session")
+def shared_engine(pytestconfig, pacer_binary):
+    if not pytestconfig.stash[ISOLATED]:
+        pytest.skip("the tests start a Docker engine of their own, which needs root on Linux: sudo scripts/test")
+    rig = Engine(pacer_binary)
+    try:
+        rig.reset()
+        yield rig
+    finally:
+        rig.close()
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """See `Engine`. One daemon serves all of a process's tests, and each finds it with no containers."""
+    yield shared_engine
+    shared_engine.reset()
