@@ -1,8 +1,9 @@
 """Calls into NVML. Any of them may be unsupported, missing from an old driver, or never return."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import pynvml
@@ -60,3 +61,19 @@ def within(timeout: float, work: Callable[[], T]) -> T:
         return outcome.result(timeout)
     except TimeoutError:
         raise Unavailable(f"NVML did not answer within {timeout:g}s") from None
+
+
+@contextmanager
+def held(timeout: float = 20) -> Iterator[None]:
+    """Keep NVML started, so that a series of readings does not wake the driver for each. It counts its users."""
+    try:
+        within(timeout, start)
+    except Unavailable:
+        started = False
+    else:
+        started = True
+    try:
+        yield
+    finally:
+        if started:
+            ask(pynvml.nvmlShutdown)

@@ -23,11 +23,11 @@ class Llama:
     which is on the PATH, and no model or entrypoint. The broken one answers /health and dies on its first request.
     """
 
-    def __init__(self, request, folder):
+    def __init__(self, folder, engine):
         self.server, self.gguf = need("llama-server"), need("gguf")
         self.log = folder / "llama.log"
         self.started = []
-        self._request = request
+        self._engine = engine
 
     def start(self, *flags):
         port = free_port()
@@ -54,7 +54,7 @@ class Llama:
             return False
 
     def _image(self, name, *, whole):
-        engine = self._request.getfixturevalue("engine")
+        engine = self._engine()
         if engine.has(name):
             return engine.client.images.get(name).id
         prefix = self.server.parents[1]
@@ -70,7 +70,7 @@ class Llama:
 @pytest.fixture
 def llama(request, tmp_path):
     """See `Llama`."""
-    rig = Llama(request, tmp_path)
+    rig = Llama(tmp_path, lambda: request.getfixturevalue("engine"))
     yield rig
     for server in rig.started:
         server.kill()

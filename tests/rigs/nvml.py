@@ -95,13 +95,17 @@ class Nvml:
         return f"{pid}:{2**64 - 1 if memory is None else memory}:{int(pid in self._mortal)}"
 
 
+def build_nvml(folder):
+    library = folder / "libnvidia-ml.so.1"
+    subprocess.run([need("cc"), "-shared", "-fPIC", "-o", library, Path(__file__).with_name("fake_nvml.c")], check=True)
+    return library
+
+
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("the NVML stand-in needs Linux")
-    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    subprocess.run([need("cc"), "-shared", "-fPIC", "-o", library, Path(__file__).with_name("fake_nvml.c")], check=True)
-    return library
+    return build_nvml(tmp_path_factory.mktemp("nvml"))
 
 
 @pytest.fixture
