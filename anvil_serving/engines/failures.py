@@ -1,0 +1,139 @@
+"""The known causes of a failed start, named from the serve's log or the runtime's error."""
+
+import re
+from dataclasses import dataclass
+
+from anvil_serving.engines.logs import plain
+from anvil_serving.values import Value
+
+_LONGEST_LINE = 2000
+
+
+class Cause(Value):
+    kind: str
+    summary: str
+    line_number: int
+    """From 1."""
+    line: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class _Known:
+    kind: str
+    summary: str
+    advice: str
+    signs: tuple[str, ...]
+
+
+# Roots before their consequences: a rank that runs out of memory makes the others report NCCL errors.
+_KNOWN = (
+    _Known(
+        "unknown_flag",
+        "the engine does not know a flag",
+        "Compare the recipe's flags with this version's --help.",
+        (
+            r"error: (?:unrecognized arguments|ambiguous option|invalid argument: -|unknown argument|unexpected arg)",
+            r"no such option:? '?-",
+            r"(?:unrecognized|unknown) (?:option|flag):? '?-",
+        ),
+    ),
+    _Known(
+        "no_nvidia_runtime",
+        "no NVIDIA driver or container runtime gave the engine a GPU",
+        "Run `anvil-serving doctor`, and check that the serve has `gpus`.",
+        (
+            r"could not select device driver",
+            r"unknown or invalid runtime name: nvidia",
+            r"unresolvable CDI devices",
+            r"nvidia-container-cli: [\w ]*error",
+            r"Error: (?:Found no NVIDIA driver|No CUDA GPUs are available|Failed to infer device type|No accelerator)",
+            r"Error: .*(?:CUDA driver version is insufficient|NVIDIA driver on your system is too old)",
+            r"(?:Error|error while loading shared libraries): libcuda\.so",
+        ),
+    ),
+    _Known(
+        "gated_model",
+        "the model is gated or private",
+        "Accept its licence on the Hub, and give the serve `HF_TOKEN: {from_env: HF_TOKEN}`.",
+        (
+            r"GatedRepoError:",
+            r"(?:Cannot|trying to) access (?:a )?gated repo",
+            r"Access to model \S+ is restricted",
+            r"401 Client Error.*huggingface",
+        ),
+    ),
+    _Known(
+        "port_in_use",
+        "the port is in use",
+        "Stop what holds it, or leave `port` out so that a free one is chosen.",
+        (r"address already in use", r"port is already allocated", r"couldn't bind HTTP server socket", r"EADDRINUSE"),
+    ),
+    _Known(
+        "shared_memory",
+        "/dev/shm is too small or full",
+        "Give the serve `ipc: host`, or a larger `shm_size`.",
+        (
+            r"Error while (?:creating|attaching to) shared memory segment",
+            r"(?:failed to extend|unable to (?:write to|open shared memory)).*(?:/dev/shm|</torch_)",
+            r"/dev/shm.*No space left on device|No space left on device.*/dev/shm",
+            r"insufficient (?:shared memory|space in /dev/shm)",
+        ),
+    ),
+    _Known(
+        "out_of_memory",
+        "CUDA out of memory",
+        "Lower the context length, the concurrency or the engine's share of GPU memory, or use more GPUs.",
+        (
+            r"CUDA out of memory|CUDA error: out of memory|Cuda failure (?:\d+ )?'out of memory'",
+            r"torch\.(?:cuda\.)?OutOfMemoryError:|cudaMalloc failed: out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        ),
+    ),
+    _Known(
+        "out_of_memory",
+        "out of memory for the model and its KV cache",
+        "Lower the context length, change the engine's share of GPU memory, or use more GPUs.",
+        (
+            r"No available memory for the cache blocks",
+            r"larger than the (?:available KV cache memory|maximum number of tokens that can be stored in KV cache)",
+            r"(?:Free|Available) memory on .* on startup is less than desired",
+            r"Error: Not enough (?:GPU )?memory",
+            r"leave no GPU memory for the KV cache|state cache is too small to serve",
+            r"failed to allocate (?:buffer for kv cache|\w+ buffer of size)",
+        ),
+    ),
+    _Known(
+        "out_of_memory",
+        "out of host memory",
+        "Raise the serve's `mem_limit`, or free memory on the host.",
+        (
+            r"\bMemoryError(?::|$)|std::bad_alloc|OOM-?Killed\b",
+            r"DefaultCPUAllocator: (?:can't allocate|not enough) memory",
+        ),
+    ),
+    _Known(
+        "nccl",
+        "NCCL failed",
+        "Run `anvil-serving gpu probe --recipe RECIPE`. `NCCL_P2P_DISABLE: 1` helps where peer access is broken.",
+        (
+            r"\bNCCL error(?::| in)",
+            r"\bnccl(?:System|Internal|UnhandledCuda|Remote)Error\b|\bncclInvalid(?:Usage|Argument)\b",
+            r"Watchdog caught collective operation timeout|NCCL communicator was aborted",
+        ),
+    ),
+)
+# What an engine writes of a trouble that it goes on to survive, and its echoes of settings and requests.
+_HARMLESS = r"\bNCCL INFO\b|\b(?:INFO|DEBUG|WARNING)\b|\w*Warning: |server_args=|non-default args|[Rr]etrying"
+
+
+def diagnose(log: str) -> Cause | None:
+    """The most telling known cause, at the first line that shows it."""
+    signs = [re.compile("|".join(known.signs), re.IGNORECASE) for known in _KNOWN]
+    lines = [line[-_LONGEST_LINE:] for line in plain(log).split("\n")]
+    suspects = [(number, line) for number, line in enumerate(lines, 1) if not re.search(_HARMLESS, line)]
+    for known, sign in zip(_KNOWN, signs, strict=True):
+        for number, line in suspects:
+            if sign.search(line):
+                text = line.strip().rpartition("\r")[2]
+                return Cause(kind=known.kind, summary=known.summary, line_number=number, line=text, advice=known.advice)
+    return None

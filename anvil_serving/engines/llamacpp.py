@@ -1,0 +1,80 @@
+"""llama.cpp's llama-server. It answers to any model name, and splits `-c` over its slots."""
+
+from pydantic import TypeAdapter, ValidationError
+
+from anvil_serving.engines import metrics
+from anvil_serving.engines.call import Wire, request
+from anvil_serving.engines.logs import latest_number
+from anvil_serving.engines.openai import OpenAI
+from anvil_serving.engines.protocol import DEADLINE, Facts
+
+_METRICS = {
+    "llamacpp:prompt_tokens_total": metrics.PROMPT_TOKENS,
+    "llamacpp:prompt_tokens_cached_total": metrics.CACHED_TOKENS,
+    "llamacpp:tokens_predicted_total": metrics.OUTPUT_TOKENS,
+    "llamacpp:spec_decode_num_drafts_total": metrics.SPEC_DRAFTS,
+    "llamacpp:spec_decode_num_draft_tokens_total": metrics.SPEC_DRAFT_TOKENS,
+    "llamacpp:spec_decode_num_accepted_tokens_total": metrics.SPEC_ACCEPTED_TOKENS,
+    "llamacpp:requests_processing": metrics.RUNNING,
+    "llamacpp:requests_deferred": metrics.WAITING,
+}
+
+
+class _Generation(Wire):
+    n_ctx: int | None = None
+
+
+class _Props(Wire):
+    total_slots: int | None = None
+    build_info: str | None = None
+    default_generation_settings: _Generation = _Generation()
+
+
+class _Slot(Wire):
+    is_processing: bool
+
+
+class LlamaCpp(OpenAI):
+    """Its cache is never flushed: erasing the slots leaves their prompts in its host-memory cache."""
+
+    name = "llamacpp"
+    takes_ignore_eos = True
+    health_path = "/health"
+
+    def facts(self, url: str, api_key: str | None, log: str) -> Facts:
+        props = request(f"{url}/props", api_key, DEADLINE).parsed(_Props) or _Props()
+        slots, context = props.total_slots or None, props.default_generation_settings.n_ctx or None
+        return Facts(
+            version=props.build_info,
+            context=context,
+            context_reason=f"each of its {slots} slots has n_ctx {context}" if slots and slots > 1 else None,
+            admission=slots,
+            reason=f"it has total_slots {slots}" if slots else None,
+            prefill_chunk=latest_number(r"\bn_ubatch\s+= (\d+)", log),
+        )
+
+    def counters(self, url: str, api_key: str | None) -> dict[str, float]:
+        counters = metrics.read_metrics(url, api_key, _METRICS)
+        # Unlike the other engines, it counts only the prompt tokens that it computed.
+        computed = counters.pop(metrics.PROMPT_TOKENS, None)
+        if computed is not None and metrics.CACHED_TOKENS in counters:
+            counters[metrics.PROMPT_TOKENS] = computed + counters[metrics.CACHED_TOKENS]
+        return counters
+
+    def running(self, url: str, api_key: str | None) -> int | None:
+        if (held := super().running(url, api_key)) is not None:
+            return held
+        try:
+            slots = TypeAdapter(list[_Slot]).validate_json(request(f"{url}/slots", api_key, DEADLINE).text)
+        except ValidationError:
+            return None
+        return sum(slot.is_processing for slot in slots)
+
+    def enough_admission(self, wanted: int, facts: Facts, log: str) -> str | None:
+        keep = f", and -c {wanted * facts.context} to keep {facts.context} tokens a slot" if facts.context else ""
+        return f"set -np {wanted}{keep}"
+
+    def enough_context(self, wanted: int, facts: Facts, log: str) -> str | None:
+        slots = facts.admission or 1
+        total = f"{slots} slots of {wanted} tokens need {slots * wanted}: " if slots > 1 else ""
+        return f"{total}set -c {slots * wanted}"

@@ -1,0 +1,134 @@
+"""SGLang. Its /health generates a token, and answers 503 under long prefills though all is well, so it is not used."""
+
+import math
+import re
+
+from anvil_serving.engines import metrics
+from anvil_serving.engines.call import Wire, request
+from anvil_serving.engines.logs import latest, latest_number
+from anvil_serving.engines.openai import OpenAI, listed_context
+from anvil_serving.engines.protocol import DEADLINE, Facts
+
+_METRICS = {
+    "sglang:prompt_tokens_total": metrics.PROMPT_TOKENS,
+    "sglang:cached_tokens_total": metrics.CACHED_TOKENS,
+    "sglang:generation_tokens_total": metrics.OUTPUT_TOKENS,
+    "sglang:num_retracted_requests_total": metrics.PREEMPTIONS,
+    "sglang:spec_verify_calls_total": metrics.SPEC_DRAFTS,
+    "sglang:num_running_reqs": metrics.RUNNING,
+    "sglang:num_queue_reqs": metrics.WAITING,
+    "sglang:token_usage": metrics.KV_CACHE_USAGE,
+    "sglang:cache_hit_rate": metrics.CACHE_HIT_RATE,
+    "sglang:spec_accept_length": metrics.SPEC_ACCEPT_LENGTH,
+    "sglang:spec_accept_rate": metrics.SPEC_ACCEPT_RATE,
+}
+_MAMBA_CAP = (
+    r"max_running_requests is capped to (\d+) by the mamba state cache"
+    r"(?:\s+\(max_mamba_cache_size=\d+, (\d+) state slots per request\))?"
+)
+_KV_CAP = r"max_running_requests was reduced from the requested \d+ to (\d+) [^\n.]*"
+_SUMMARY = r"max_total_num_tokens=\d+,[^\n]*max_running_requests=(\d+)"
+_CAPTURE = r"Capture ([\w ]*?)(?:cuda|CUDA|CPU|cpu) graph end\. (?:Time elapsed: |elapsed=)(\d+\.\d+) s"
+
+
+class _Worker(Wire):
+    effective_max_running_requests_per_dp: int | None = None
+
+
+class _ServerInfo(Wire):
+    version: str | None = None
+    context_length: int | None = None
+    max_total_num_tokens: int | None = None
+    max_running_requests: int | None = None
+    chunked_prefill_size: int | None = None
+    internal_states: tuple[_Worker, ...] = ()
+
+
+class _Load(Wire):
+    num_running_reqs: int
+    num_waiting_reqs: int = 0
+
+
+class _Loads(Wire):
+    loads: tuple[_Load, ...]
+
+
+class SGLang(OpenAI):
+    name = "sglang"
+    takes_ignore_eos = True
+
+    def facts(self, url: str, api_key: str | None, log: str) -> Facts:
+        info = _server_info(url, api_key)
+        admission, reason = _admission(info, log)
+        length = listed_context(url, api_key) or info.context_length or latest_number(r"\bcontext_len=(\d+)", log)
+        pool = info.max_total_num_tokens or latest_number(r"max_total_num_tokens=(\d+)", log)
+        pooled = bool(length and pool and pool < length)
+        captures = {kind: float(seconds) for kind, seconds in re.findall(_CAPTURE, log)}
+        return Facts(
+            version=info.version,
+            context=pool if pooled else length,
+            context_reason=f"its KV cache holds max_total_num_tokens={pool}, of a context of {length}"
+            if pooled
+            else None,
+            admission=admission,
+            reason=reason,
+            compile_s=sum(captures.values()) if captures else None,
+            prefill_chunk=max(info.chunked_prefill_size or 0, 0) or None,
+        )
+
+    def counters(self, url: str, api_key: str | None) -> dict[str, float]:
+        return metrics.read_metrics(url, api_key, _METRICS)
+
+    def running(self, url: str, api_key: str | None) -> int | None:
+        # /metrics needs --enable-metrics, and its gauges move only when the scheduler logs.
+        found = request(f"{url}/v1/loads?include=core", api_key, DEADLINE).parsed(_Loads)
+        if found and found.loads:
+            return sum(load.num_running_reqs + load.num_waiting_reqs for load in found.loads)
+        return super().running(url, api_key)
+
+    def flush_cache(self, url: str, api_key: str | None) -> bool:
+        return request(f"{url}/flush_cache", api_key, DEADLINE, {}).ok
+
+    def enough_admission(self, wanted: int, facts: Facts, log: str) -> str | None:
+        if facts.reason and (cap := re.match(_MAMBA_CAP, facts.reason)):
+            if not cap[2]:
+                return "raise --max-mamba-cache-size"
+            workers = max(1, (facts.admission or 0) // max(1, int(cap[1])))
+            each = math.ceil(wanted / workers)
+            slots = each * int(cap[2])
+            total = f"{each} requests of {cap[2]} state slots need {slots}"
+            # With DP attention the flag is divided among the workers; replicas each get the whole.
+            shared = re.search(r"enable_dp_attention'?(?:=|: )True", log)
+            flag = f"--max-mamba-cache-size {slots * workers if shared else slots}"
+            return f"{total}{f' on each of {workers} workers' if workers > 1 else ''}: set {flag}"
+        if facts.reason and re.match(_KV_CAP, facts.reason):
+            return "give the KV cache more memory with --mem-fraction-static"
+        return f"set --max-running-requests {wanted}"
+
+    def enough_context(self, wanted: int, facts: Facts, log: str) -> str | None:
+        if facts.context_reason:
+            return f"raise --mem-fraction-static or --max-total-tokens until max_total_num_tokens reaches {wanted}"
+        return f"set --context-length {wanted}"
+
+
+def _server_info(url: str, api_key: str | None) -> _ServerInfo:
+    reply = request(f"{url}/server_info", api_key, DEADLINE)
+    if reply.status == 404:
+        reply = request(f"{url}/get_server_info", api_key, DEADLINE)
+    return reply.parsed(_ServerInfo) or _ServerInfo()
+
+
+def _admission(info: _ServerInfo, log: str) -> tuple[int | None, str | None]:
+    """Each data-parallel worker admits the lower of what it publishes and what the log says it was cut to."""
+    cap = latest(_MAMBA_CAP, log) or latest(_KV_CAP, log)
+    logged = int(cap[1]) if cap else latest_number(_SUMMARY, log)
+    published = [worker.effective_max_running_requests_per_dp for worker in info.internal_states] or [None]
+    limits = [min((n for n in (number, logged) if n is not None), default=0) for number in published]
+    if not all(limits):
+        return None, None
+    if cap and min(limits) == logged:
+        return sum(limits), " ".join(cap[0].split())
+    workers = f" on each of {len(limits)} workers" if len(limits) > 1 else ""
+    configured = info.max_running_requests
+    cut = f", though --max-running-requests is {configured}" if configured and configured > sum(limits) else ""
+    return sum(limits), f"its effective max_running_requests is {min(limits)}{workers}{cut}"

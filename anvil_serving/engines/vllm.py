@@ -1,0 +1,64 @@
+"""vLLM. It does not publish its admission: the "Maximum concurrency" in its log is a KV-cache ratio, not a limit."""
+
+from anvil_serving.engines import metrics
+from anvil_serving.engines.call import Wire, request
+from anvil_serving.engines.logs import latest_number, latest_seconds
+from anvil_serving.engines.openai import OpenAI, listed_context
+from anvil_serving.engines.protocol import DEADLINE, Facts
+
+_METRICS = {
+    "vllm:prompt_tokens_total": metrics.PROMPT_TOKENS,
+    "vllm:prefix_cache_hits_total": metrics.CACHED_TOKENS,
+    "vllm:generation_tokens_total": metrics.OUTPUT_TOKENS,
+    "vllm:num_preemptions_total": metrics.PREEMPTIONS,
+    "vllm:spec_decode_num_drafts_total": metrics.SPEC_DRAFTS,
+    "vllm:spec_decode_num_draft_tokens_total": metrics.SPEC_DRAFT_TOKENS,
+    "vllm:spec_decode_num_accepted_tokens_total": metrics.SPEC_ACCEPTED_TOKENS,
+    "vllm:num_requests_running": metrics.RUNNING,
+    "vllm:num_requests_waiting": metrics.WAITING,
+    "vllm:kv_cache_usage_perc": metrics.KV_CACHE_USAGE,
+}
+_MAX_SEQS = r"max_num_seqs'?(?:=|: )(\d+)"
+
+
+class _Version(Wire):
+    version: str
+
+
+class _Reset(Wire):
+    success: bool = True
+
+
+class VLLM(OpenAI):
+    name = "vllm"
+    takes_ignore_eos = True
+    health_path = "/health"
+
+    def facts(self, url: str, api_key: str | None, log: str) -> Facts:
+        version = request(f"{url}/version", api_key, DEADLINE).parsed(_Version)
+        sequences = latest_number(_MAX_SEQS, log)
+        return Facts(
+            version=version.version if version else None,
+            context=listed_context(url, api_key),
+            reason=f"it was started with max_num_seqs {sequences}" if sequences else None,
+            compile_s=latest_seconds(r"torch\.compile (?:takes|took) (\d+\.\d+) s in total", log),
+            prefill_chunk=latest_number(r"max_num_batched_tokens'?(?:=|: )(\d+)", log),
+        )
+
+    def counters(self, url: str, api_key: str | None) -> dict[str, float]:
+        return metrics.read_metrics(url, api_key, _METRICS)
+
+    def flush_cache(self, url: str, api_key: str | None) -> bool:
+        reply = request(f"{url}/reset_prefix_cache", api_key, DEADLINE, {})
+        return reply.ok and (reply.parsed(_Reset) or _Reset()).success
+
+    def enough_admission(self, wanted: int, facts: Facts, log: str) -> str | None:
+        sequences = latest_number(_MAX_SEQS, log)
+        if sequences and sequences >= wanted:
+            return "that would allow it, so look to the KV cache: raise --gpu-memory-utilization"
+        return f"set --max-num-seqs {wanted}"
+
+    def enough_context(self, wanted: int, facts: Facts, log: str) -> str | None:
+        pool = latest_number(r"KV cache size: (\d[\d,]*) tokens", log)
+        short = f", and raise --gpu-memory-utilization: the KV cache holds {pool}" if pool and pool < wanted else ""
+        return f"set --max-model-len {wanted}{short}"

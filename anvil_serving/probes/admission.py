@@ -1,0 +1,95 @@
+"""Measuring admission: open streams, and see how many are producing tokens at once."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import accumulate
+
+from anvil_serving.engines.call import Call, blanked
+from anvil_serving.engines.table import engine_for
+from anvil_serving.probes.accept import completion_request
+from anvil_serving.probes.answer import Answer, Events
+from anvil_serving.probes.endpoint import Endpoint
+from anvil_serving.waiting import wait_for
+
+_PROMPT = "{number}. Count from 1 to 2000, with one number on each line. Leave none out.\n1\n2\n3\n"
+_PROMPT_TOKENS = 128
+_LENGTHS = (512, 2048, 16384)
+# The rest are queued once those under way have run this long, and this far, since the last one joined them.
+_SETTLE_S = 1.5
+_SETTLE_PIECES = 16
+
+
+@dataclass(frozen=True)
+class Measured:
+    streams: int
+    peak: int
+    """The most streams that produced tokens at once. Where it equals `streams`, the limit may be higher."""
+    settled: bool
+    """Whether the others were seen to wait, or were turned away, while these ran."""
+    problem: str | None = None
+
+
+def measure_admission(
+    endpoint: Endpoint, streams: int, *, probe: str = "chat", context: int | None = None, timeout: float = 120
+) -> Measured:
+    """Answers that end too soon to show a limit are asked for again, longer."""
+    deadline = time.monotonic() + timeout
+    best = None
+    for length in _LENGTHS:
+        tokens = min(length, max(context - _PROMPT_TOKENS, 16)) if context else length
+        found = _round(endpoint, streams, probe, tokens, deadline - time.monotonic())
+        if best is None or found.peak >= best.peak:
+            best = found
+        if found.settled or not found.peak or time.monotonic() >= deadline:
+            break
+    assert best
+    return best
+
+
+def _round(endpoint: Endpoint, streams: int, probe: str, tokens: int, timeout: float) -> Measured:
+    readers = [Events() for _ in range(streams)]
+    answers = [reader.answer for reader in readers]
+    extra = {"stream": True} | ({"ignore_eos": True} if engine_for(endpoint.engine).takes_ignore_eos else {})
+    with ExitStack() as stack:
+        calls = []
+        for number, reader in enumerate(readers, 1):
+            path, body = completion_request(endpoint, probe, _PROMPT.format(number=number), tokens)
+            call = Call(endpoint.url + path, endpoint.api_key, timeout, {**body, **extra}, reader.feed)
+            calls.append(stack.enter_context(call))
+        wait_for(lambda: _settled(answers) or all(call.over for call in calls), timeout, every=0.02)
+        settled = _settled(answers)
+        replies = [call.hang_up() for call in calls]
+    failures = [
+        answer.problem or reply.describe()
+        for answer, reply in zip(answers, replies, strict=True)
+        if answer.problem or not (reply.ok or reply.fault == "cancelled")
+    ]
+    problem = blanked(f"{len(failures)} failed: {failures[0]}", endpoint.api_key) if failures else None
+    peak = max(_peak(answers), any(answer.token_times for answer in answers))
+    return Measured(streams, int(peak), settled, problem)
+
+
+def _settled(answers: Sequence[Answer]) -> bool:
+    if _peak(answers) == len(answers):
+        return True
+    running = [answer.token_times for answer in answers if answer.token_times and not answer.finish]
+    if not running or any(answer.finish for answer in answers):
+        return False
+    joined = max(times[0] for times in running)
+    return any(
+        len(times) > _SETTLE_PIECES and times[-_SETTLE_PIECES] > joined and times[-1] > joined + _SETTLE_S
+        for times in running
+    )
+
+
+def _peak(answers: Sequence[Answer]) -> int:
+    edges = []
+    for answer in answers:
+        if answer.token_times:
+            first, last = answer.token_times[0], answer.token_times[-1]
+            # A stream's end can be read after the start of the one that took its slot, so only its first half counts.
+            last = (first + last) / 2 if answer.finish else last
+            edges += [(first, 1), (last, -1)] if last > first else []
+    return max(accumulate(step for _, step in sorted(edges)), default=0)
