@@ -3,10 +3,12 @@ import pytest
 pytest.register_assert_rewrite("tests.rigs")
 
 pytest_plugins = [
+    "tests.rigs.bystander",
     "tests.rigs.command",
     "tests.rigs.engine",
     "tests.rigs.llama",
     "tests.rigs.network",
     "tests.rigs.nvml",
     "tests.rigs.pacer",
+    "tests.rigs.skips",
 ]

@@ -1,0 +1,69 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import anvil_serving
+from anvil_serving.cli.commands import COMMANDS
+
+PACKAGE = Path(anvil_serving.__file__).parent
+LAYERS = [
+    "cli",
+    "authoring",
+    "eval",
+    "mode",
+    "probes",
+    "runtimes",
+    "engines",
+    "routers",
+    "gateway",
+    "gpu",
+    "ledger",
+    "recipe",
+]
+HEAVY = {"docker", "httpx", "huggingface_hub", "jinja2", "psutil", "pydantic", "pynvml", "ruamel", "torch", "uvloop"}
+
+
+def depth(name):
+    """The top-level modules lie below every layer."""
+    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path}:{node.lineno} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_package_is_a_layer():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", [*LAYERS, "the top level"])
+def test_imports_point_down_the_layers(layer):
+    paths = (
+        (PACKAGE / layer).rglob("*.py") if layer in LAYERS else set(PACKAGE.glob("*.py")) - {PACKAGE / "__main__.py"}
+    )
+    upward = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in paths
+        for name in imports(path)
+        if name.startswith("anvil_serving.") and depth(name.split(".")[1]) < depth(layer)
+    ]
+    assert upward == []
+
+
+def test_only_the_probe_script_imports_torch():
+    users = {path.name for path in PACKAGE.rglob("*.py") for name in imports(path) if name.split(".")[0] == "torch"}
+    assert users == {"probe_script.py"}
+
+
+def test_listing_the_commands_loads_no_heavy_library():
+    modules = ", ".join({f"anvil_serving.cli.{target.split(':')[0]}" for target in COMMANDS.values()})
+    code = f"import sys, anvil_serving.cli.main, {modules}; print(*sys.modules)"
+    assert HEAVY.intersection(subprocess.check_output([sys.executable, "-c", code], text=True).split()) == set()
