@@ -1,0 +1,155 @@
+"""The admin API. Every change is on disk before it takes effect."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import msgspec
+
+from anvil_serving.errors import AnvilError
+from anvil_serving.gateway.bodies import UNREADABLE
+from anvil_serving.gateway.messages import Rejection, Request
+from anvil_serving.gateway.replica import Replica
+from anvil_serving.gateway.store import SavedRoutes, Store
+from anvil_serving.gateway.table import Key, Table, key_of
+from anvil_serving.gateway.wire import Change, Changed, Report, RouteSpec, ServeSpec, Standing, Target
+
+log = logging.getLogger(__name__)
+
+_QUICK_CHECK = 1.0
+_FULL_CHECK = 5.0
+
+_Body = TypeVar("_Body")
+
+
+class Admin:
+    def __init__(self, table: Table, store: Store) -> None:
+        self._table = table
+        self._store = store
+        self._saved = SavedRoutes()
+        self._changing = asyncio.Lock()
+
+    async def restore(self) -> None:
+        """Take up the stored routes. Each serve is checked before it gets a request."""
+        self._saved = saved = self._store.routes()
+        replicas = await self._checked(_serves(saved.routes), _QUICK_CHECK)
+        self._table.install(saved.routes, replicas, saved.drained)
+
+    async def answer(self, request: Request) -> msgspec.Struct:
+        match request.method, request.path:
+            case b"GET", b"/admin/routes":
+                return await self._report()
+            case b"POST", b"/admin/routes":
+                return await self._change(_read(request, Change))
+            case b"POST", b"/admin/routes/check":
+                self._respect_owners(_read(request, Change))
+                return Changed()
+            case b"POST", b"/admin/drain":
+                return await self._drain(_read(request, Target))
+            case b"POST", b"/admin/readmit":
+                return await self._readmit(_read(request, Target))
+        raise Rejection(404, "not_found", "The admin API has no such method and path.")
+
+    async def _report(self) -> Report:
+        await asyncio.gather(*(replica.check(_QUICK_CHECK) for replica in self._table.replicas.values()))
+        return Report(tuple(alias.report() for alias in self._table.aliases.values()))
+
+    async def _change(self, change: Change) -> Changed:
+        async with self._changing:
+            self._respect_owners(change)
+            wanted = [msgspec.structs.replace(route, owner=change.owner) for route in change.routes]
+            replicas = await self._checked(_serves(wanted), _FULL_CHECK)
+            try:
+                problems = tuple(problem for route in wanted for problem in _problems(route, replicas))
+                kept = [r for r in self._saved.routes if r.alias not in change.remove or r.owner != change.owner]
+                routes = tuple({route.alias: route for route in (*kept, *wanted)}.values())
+                undrained = {serve.instance for serve in _serves(wanted).values()}
+                await self._commit(routes, set(self._saved.drained) - undrained, replicas)
+            finally:
+                for key, replica in replicas.items():
+                    if key not in self._table.replicas:
+                        replica.close()
+        log.info("routes set: %r; removed: %r", [route.alias for route in wanted], list(change.remove))
+        return Changed(problems)
+
+    async def _drain(self, target: Target) -> Standing:
+        async with self._changing:
+            routed = bool(self._routed(target))
+            if routed and target.instance not in self._saved.drained:
+                await self._commit(self._saved.routes, {*self._saved.drained, target.instance}, {})
+                log.info("drained %r", target.instance)
+        idle = asyncio.Event()
+        self._table.on_idle.add(idle.set)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(target.wait):
+                while self._in_flight(target):
+                    idle.clear()
+                    await idle.wait()
+        self._table.on_idle.discard(idle.set)
+        return Standing(routed, self._in_flight(target))
+
+    async def _readmit(self, target: Target) -> Standing:
+        async with self._changing:
+            replicas = self._routed(target)
+            for replica in replicas:
+                await replica.check(_FULL_CHECK)
+                if replica.state != "ready":
+                    raise Rejection(409, "serve_not_ready", replica.trouble)
+            await self._commit(self._saved.routes, set(self._saved.drained) - {target.instance}, {})
+        log.info("readmitted %r", target.instance)
+        return Standing(bool(replicas), self._in_flight(target))
+
+    def _routed(self, target: Target) -> list[Replica]:
+        return [replica for replica in self._table.replicas.values() if replica.spec.instance == target.instance]
+
+    def _in_flight(self, target: Target) -> int:
+        replicas = (*self._table.replicas.values(), *self._table.dropped.values())
+        return sum(len(replica.work) for replica in replicas if replica.spec.instance == target.instance)
+
+    def _respect_owners(self, change: Change) -> None:
+        """Another home's alias can be taken over only when nothing answers for it, as after that home was deleted."""
+        for route in change.routes:
+            alias = self._table.aliases.get(route.alias)
+            if alias and alias.spec.owner != change.owner and alias.serving():
+                raise Rejection(409, "alias_taken", f"{route.alias} is being served from {alias.spec.owner}")
+
+    async def _checked(self, serves: Mapping[Key, ServeSpec], timeout: float) -> dict[Key, Replica]:
+        try:
+            replicas = {key: self._table.replica_for(spec) for key, spec in serves.items()}
+        except ValueError as error:
+            raise Rejection(400, "bad_request", f"A serve's URL is not valid: {error}.") from error
+        await asyncio.gather(*(replica.check(timeout, serves[key]) for key, replica in replicas.items()))
+        return replicas
+
+    async def _commit(self, routes: tuple[RouteSpec, ...], drained: set[str], new: Mapping[Key, Replica]) -> None:
+        drained &= {serve.instance for serve in _serves(routes).values()}
+        saved = SavedRoutes(routes=routes, drained=tuple(sorted(drained)))
+        if saved != self._saved:
+            try:
+                await asyncio.to_thread(self._store.save_routes, saved)
+            except AnvilError as error:
+                raise Rejection(507, "routes_not_saved", error.message) from error
+        self._saved = saved
+        self._table.install(routes, new, drained)
+
+
+def _serves(routes: Iterable[RouteSpec]) -> dict[Key, ServeSpec]:
+    return {key_of(serve): serve for route in routes for serve in route.members}
+
+
+def _problems(route: RouteSpec, replicas: Mapping[Key, Replica]) -> list[str]:
+    """What is wrong with the route's serves. A route that would serve nothing is not worth switching to."""
+    members = [replicas[key_of(serve)] for serve in route.serves]
+    problems = [f"{route.alias}: {replica.trouble}" for replica in members if replica.state != "ready"]
+    if len(problems) == len(members):
+        raise Rejection(409, "serve_not_ready", "; ".join(problems))
+    return problems
+
+
+def _read(request: Request, kind: type[_Body]) -> _Body:
+    try:
+        return msgspec.json.decode(request.body, type=kind)
+    except UNREADABLE as error:
+        raise Rejection(400, "bad_request", f"The body is not valid: {error}.") from error

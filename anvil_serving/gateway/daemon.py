@@ -1,0 +1,229 @@
+"""Starting, finding and stopping a home's router.
+
+The router holds a lock on `router/pid` for as long as it lives, so a stale file or a reused pid is never trusted.
+"""
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from msgspec.structs import replace
+
+from anvil_serving.errors import AnvilError, Failure, InvalidInput, Refused
+from anvil_serving.gateway import keys
+from anvil_serving.gateway.remote import Remote
+from anvil_serving.gateway.store import Settings, Store
+from anvil_serving.home import HOME_VARIABLE
+from anvil_serving.units import parse_duration
+from anvil_serving.waiting import wait_for
+
+_START_SECONDS = 60
+_STOP_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the operator typed. Whatever is None stays as it was the last time."""
+
+    host: str | None = None
+    port: int | None = None
+    api_keys: Path | None = None
+    no_api_keys: bool = False
+    max_body_mib: int | None = None
+    client_timeout: str | None = None
+    health_timeout: str | None = None
+
+
+def running(store: Store) -> int | None:
+    """The router's pid."""
+    try:
+        file = store.path("pid").open()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InvalidInput("home_unusable", f"Cannot read {store.path('pid')}: {error.strerror}.") from error
+    with file:
+        # The file is empty from when the lock is taken until the process exists.
+        wait_for(lambda: _try_lock(file, fcntl.LOCK_SH) or os.fstat(file.fileno()).st_size, 5, every=0.01)
+        return None if _try_lock(file, fcntl.LOCK_SH) else int(file.read() or 0) or None
+
+
+def up(store: Store, options: Options) -> bool:
+    """Whether it had to be started."""
+    settings, token = _wanted(store, options)
+    if not running(store):
+        try:
+            _detach(store, settings, token)
+        except Refused as error:
+            if error.code != "router_running":
+                raise
+        else:
+            return True
+    present = store.settings()
+    if replace(settings, port=settings.port or present.port) != present or token not in (None, store.token()):
+        raise _already_running(store, ", with other settings")
+    Remote(present.url).greet(_START_SECONDS)
+    return False
+
+
+def revive(store: Store) -> bool:
+    settings = store.settings()
+    if not settings.detached or running(store):
+        return False
+    _detach(store, settings, None)
+    return True
+
+
+def serve(store: Store, options: Options) -> None:
+    from anvil_serving.gateway.server import run
+
+    settings, token = _wanted(store, options)
+    with _claimed(store, replace(settings, detached=False), token) as (lock, listener):
+        print(os.getpid(), file=lock, flush=True)
+        run(store, listener)
+
+
+def down(store: Store) -> bool:
+    """Whether it had to be stopped. Its routes are kept."""
+    if (settings := store.settings()).detached:
+        store.save_settings(replace(settings, detached=False))
+    if (pid := running(store)) is None:
+        return False
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        try:
+            os.kill(pid, number)
+        except ProcessLookupError:
+            return True
+        except PermissionError as error:
+            raise Refused("router_not_ours", f"The router (pid {pid}) belongs to another user.") from error
+        if wait_for(lambda: running(store) != pid, _STOP_SECONDS, every=0.02):
+            return True
+    raise Failure("router_stuck", f"The router (pid {pid}) did not stop, even for SIGKILL.")
+
+
+def _wanted(store: Store, options: Options) -> tuple[Settings, str | None]:
+    """The settings, and the admin token if the environment has one."""
+    given = {
+        "host": options.host and _address(options.host),
+        "port": options.port,
+        "key_digests": _key_digests(options),
+        "max_body": options.max_body_mib and options.max_body_mib << 20,
+        "client_timeout": _seconds("--client-timeout", options.client_timeout),
+        "health_timeout": _seconds("--health-timeout", options.health_timeout),
+    }
+    settings = replace(store.settings(), **{name: value for name, value in given.items() if value not in (None, "")})
+    if not settings.key_digests and not ipaddress.ip_address(settings.host).is_loopback:
+        raise Refused(
+            "router_needs_keys",
+            f"The router will not listen on {settings.host} without client API keys.",
+            next=f"Pass --api-keys FILE, set {keys.KEYS_VARIABLE}, or pass --host 127.0.0.1.",
+        )
+    token = keys.checked(value, keys.TOKEN_VARIABLE) if (value := os.environ.get(keys.TOKEN_VARIABLE)) else None
+    if keys.digest((token or store.token() or "").encode()) in settings.key_digests:
+        raise InvalidInput("bad_key", "The admin token is also a client key, so that client could change the routes.")
+    return settings, token
+
+
+def _key_digests(options: Options) -> tuple[str, ...] | None:
+    if options.no_api_keys and options.api_keys:
+        raise InvalidInput("usage", "Pass --api-keys or --no-api-keys, not both.")
+    if options.no_api_keys:
+        return ()
+    if options.api_keys:
+        return keys.digests_in_file(options.api_keys)
+    return keys.digests_in_variable(value) if (value := os.environ.get(keys.KEYS_VARIABLE)) else None
+
+
+def _address(host: str) -> str:
+    try:
+        return "127.0.0.1" if host.strip().lower() == "localhost" else str(ipaddress.ip_address(host.strip(" []")))
+    except ValueError:
+        raise InvalidInput("usage", f"--host takes an IP address, such as 0.0.0.0, not {host!r}.") from None
+
+
+def _seconds(flag: str, text: str | None) -> float | None:
+    try:
+        seconds = None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise InvalidInput("usage", f"{flag}: {error}.") from None
+    if seconds == 0:
+        raise InvalidInput("usage", f"{flag} must be more than 0.")
+    return seconds
+
+
+def _try_lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _already_running(store: Store, how: str = "") -> Refused:
+    message = f"This home's router is already running at {store.settings().url}{how}."
+    return Refused("router_running", message, next="anvil-serving router down")
+
+
+@contextlib.contextmanager
+def _claimed(store: Store, settings: Settings, token: str | None) -> Iterator[tuple[IO[str], socket.socket]]:
+    """The lock and the port, with the settings saved. All that can be refused is refused before there is a process."""
+    store.routes()
+    with (store.home.folder("router") / "pid").open("a") as lock:
+        # Someone who is only looking holds the lock for an instant.
+        if not wait_for(lambda: _try_lock(lock, fcntl.LOCK_EX), 0.5, every=0.01):
+            raise _already_running(store)
+        lock.truncate(0)
+        with _listen(settings) as listener:
+            store.save_token(token or store.token() or secrets.token_urlsafe(32))
+            store.save_settings(replace(settings, port=listener.getsockname()[1]))
+            yield lock, listener
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=65535)
+    except OSError as error:
+        raise Refused(
+            "router_cannot_listen",
+            f"The router cannot listen on port {settings.port} of {settings.host}.",
+            cause=os.strerror(error.errno or 0),
+            next="Pass another --port or --host.",
+        ) from error
+
+
+def _detach(store: Store, settings: Settings, token: str | None) -> None:
+    private = (keys.TOKEN_VARIABLE, keys.KEYS_VARIABLE, "NOTIFY_SOCKET")
+    environment = {name: value for name, value in os.environ.items() if name not in private}
+    with _claimed(store, replace(settings, detached=True), token) as (lock, listener):
+        with store.path("router.log").open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "anvil_serving.gateway", str(listener.fileno())],
+                env={**environment, HOME_VARIABLE: str(store.home.path)},
+                cwd=store.home.path,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=(lock.fileno(), listener.fileno()),
+                start_new_session=True,
+            )
+        print(process.pid, file=lock, flush=True)
+    try:
+        # The request waits in the socket's backlog until the router serves, and is reset if the router exits.
+        Remote(store.settings().url).greet(_START_SECONDS)
+    except AnvilError as error:
+        process.kill()
+        process.wait()
+        raise Failure(
+            "router_did_not_start", "The router did not start.", next=f"Read {store.path('router.log')}."
+        ) from error

@@ -1,0 +1,68 @@
+"""A stream of server-sent events on its way to a client: whole events only, under the alias's name."""
+
+import re
+from collections import deque
+
+from anvil_serving.gateway.bodies import UNREADABLE, members_of, renamed
+
+_BLANK_LINES = (b"\n\n", b"\r\n\r\n")
+_DATA_WITH_MODEL = re.compile(rb'^(data: ?)(\{[^\r\n]*"model"[^\r\n]*)', re.MULTILINE)
+_ENDING = re.compile(
+    rb'^data: ?\[DONE\]|"finish_reason"\s*:\s*"[^"]|"error"\s*:\s*["{]'
+    rb'|"type"\s*:\s*"(?:message_stop|error|response\.(?:completed|incomplete|failed))"',
+    re.MULTILINE,
+)
+_MAX_EVENT = 16 << 20
+
+
+class EventStream:
+    __slots__ = ("_alias", "_latest", "_new", "_old", "partial")
+
+    def __init__(self, alias: bytes | None) -> None:
+        """`alias` is JSON text, or None to rename nothing."""
+        self._alias = alias
+        self._old = self._new = b""
+        # An ending may be followed by usage, timings and [DONE]; nothing is looked at until the stream is over.
+        self._latest: deque[bytes] = deque(maxlen=4)
+        self.partial = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """The events that `data` completes. Half an event is kept back, so that an error can always follow."""
+        if self.partial or not data.endswith(_BLANK_LINES):
+            data = self._whole_events(self.partial + data)
+            if not data:
+                return data
+        self._latest.append(data)
+        if self._old:
+            return data.replace(self._old, self._new)
+        return _DATA_WITH_MODEL.sub(self._rename, data) if self._alias and b'"model"' in data else data
+
+    @property
+    def ended(self) -> bool:
+        """The engine said that it had finished, or why it had not."""
+        return _ENDING.search(b"".join((*self._latest, self.partial))) is not None
+
+    def _whole_events(self, data: bytes) -> bytes:
+        end = max((data.rfind(blank) + len(blank) for blank in _BLANK_LINES if blank in data), default=0)
+        if len(data) - end > _MAX_EVENT:
+            end = len(data)
+        self.partial = data[end:]
+        return data[:end]
+
+    def _rename(self, line: re.Match[bytes]) -> bytes:
+        assert self._alias
+        self._learn(line[2], self._alias)
+        return line[1] + renamed(line[2], self._alias)
+
+    def _learn(self, event: bytes, alias: bytes) -> None:
+        """Each chunk of a completion spells its model alike, and a quote inside a string is escaped. So from the
+        first on, replacing that spelling is exact, and nothing more is parsed.
+        """
+        try:
+            members = members_of(event)
+        except UNREADABLE:
+            return
+        if "choices" in members and (name := bytes(members.get("model", b""))).startswith(b'"') and name != b'""':
+            for key in (b'"model":', b'"model": '):
+                if key + name in event:
+                    self._old, self._new = key + name, key + alias

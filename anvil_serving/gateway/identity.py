@@ -1,0 +1,108 @@
+"""Asking a serve who it is.
+
+It is asked for `/v1/models` and never `/health`, which on SGLang generates a token and fails under load.
+"""
+
+import asyncio
+import errno
+import os
+from dataclasses import dataclass
+
+import msgspec
+
+from anvil_serving.gateway.bodies import UNREADABLE
+from anvil_serving.gateway.messages import Headers
+from anvil_serving.gateway.upstream import Pool, Upstream
+from anvil_serving.gateway.wire import State
+
+_MAX_LISTING = 1 << 20
+_OUR_OWN_FAULT = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+@dataclass(frozen=True)
+class Finding:
+    state: State
+    detail: str = ""
+    observed: str | None = None
+    certain: bool = True
+    """False for what a serve that is merely overloaded would also do."""
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Model]
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.done: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self.status = 0
+        self.body = b""
+
+    def head(self, status: int, headers: Headers) -> None:
+        self.status = status
+
+    def data(self, data: bytes) -> None:
+        if len(self.body) < _MAX_LISTING:
+            self.body += data
+
+    def end(self, data: bytes) -> None:
+        self.data(data)
+        if not self.done.done():
+            self.done.set_result(None)
+
+    def broken(self, reason: str) -> None:
+        if not self.done.done():
+            self.done.set_result(reason)
+
+
+def unreachable(error: OSError) -> Finding:
+    reason = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "no connection"
+    return Finding("down", reason, certain=error.errno not in _OUR_OWN_FAULT and not isinstance(error, TimeoutError))
+
+
+async def identify(pool: Pool, head: bytes, model: str | None, timeout: float) -> Finding:
+    """`head` is the header lines that every request to this serve has."""
+    try:
+        async with asyncio.timeout(timeout):
+            if model is None:
+                (await pool.connect()).transport.close()
+                return Finding("ready")
+            request = b"GET %b/v1/models HTTP/1.1\r\n%b\r\n" % (pool.base, head)
+            answer = await _ask(kept, request) if (kept := pool.take()) else None
+            if answer is None or answer.done.result():
+                answer = await _ask(await pool.connect(), request)
+            return _judge(answer, model)
+    except TimeoutError:
+        return Finding("down", f"no answer in {timeout:g}s", certain=False)
+    except OSError as error:
+        return unreachable(error)
+
+
+async def _ask(upstream: Upstream, request: bytes) -> _Answer:
+    answer = _Answer()
+    upstream.send(request, answer)
+    try:
+        await answer.done
+    finally:
+        if answer.done.cancelled():
+            upstream.abandon()
+    return answer
+
+
+def _judge(answer: _Answer, model: str) -> Finding:
+    if reason := answer.done.result():
+        return Finding("down", reason)
+    if answer.status != 200:
+        return Finding("down", f"/v1/models answers {answer.status}", certain=answer.status < 429)
+    try:
+        listed = [entry.id for entry in msgspec.json.decode(answer.body, type=_Listing).data]
+    except UNREADABLE:
+        return Finding("mismatch", f"expected {model}, but /v1/models is not a list of models")
+    if model in listed:
+        return Finding("ready", observed=model)
+    observed = ", ".join(listed)[:200]
+    return Finding("mismatch", f"expected {model}, but it lists {observed or 'no model'}", observed or None)

@@ -1,0 +1,63 @@
+"""A request as it was read, and the answers that the router gives by itself."""
+
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import msgspec
+
+Headers = dict[bytes, bytes]
+"""Names are in lower case."""
+
+JSON = b"content-type: application/json\r\n"
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade".split()
+) | {b"content-length"}
+# The router reads responses, so it cannot take them compressed.
+NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"authorization", b"x-api-key", b"api-key", b"accept-encoding", b"expect"}
+NOT_RETURNED = _HOP_BY_HOP | {b"x-anvil-serve"}
+
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes
+    target: bytes
+    path: bytes
+    headers: Headers
+    keep_alive: bool
+    takes_chunks: bool
+    arrived: float
+    body: bytes = field(default=b"", repr=False)
+
+
+class Rejection(Exception):
+    """An error, in the shape that both OpenAI's and Anthropic's clients read."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+
+    @property
+    def headers(self) -> bytes:
+        if self.status in (429, 503):
+            return JSON + b"retry-after: 1\r\n"
+        return JSON + b"www-authenticate: Bearer\r\n" if self.status == 401 else JSON
+
+    @property
+    def body(self) -> bytes:
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        error = {"message": self.message, "type": kind, "code": self.code, "param": None}
+        return msgspec.json.encode({"type": "error", "error": error})
+
+
+def status_line(status: int) -> bytes:
+    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+
+
+def header_lines(headers: Headers, without: frozenset[bytes]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % pair for pair in headers.items() if pair[0] not in without])

@@ -1,0 +1,155 @@
+"""One run of one serve: its health, and the requests under way on it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+
+from anvil_serving.gateway.identity import Finding, identify
+from anvil_serving.gateway.upstream import Pool
+from anvil_serving.gateway.wire import SERVE_HEADER, ServeReport, ServeSpec, State
+
+log = logging.getLogger(__name__)
+
+_CHECK_EVERY = 2.0
+_CHECK_EJECTED_EVERY = 0.25
+_MISSES_TO_EJECT = 3
+_MISSES_TO_GIVE_UP = 24
+
+
+class Work(Protocol):
+    def move_if_unanswered(self) -> None: ...
+
+    def give_up(self, reason: str) -> None: ...
+
+
+class Replica:
+    def __init__(self, spec: ServeSpec, health_timeout: float, on_change: Callable[[], None]) -> None:
+        self._health_timeout = health_timeout
+        self._on_change = on_change
+        self._wake = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+        self._misses = 0
+        # The checks keep one connection open, so a serve that dies is noticed at once.
+        self.pool = Pool(spec.url, self._wake.set)
+        self.finding = Finding("unchecked", "not checked yet")
+        self.work: set[Work] = set()
+        self.drained = False
+        self.in_service = False
+        self.suspected = False
+        self.heard = False
+        """It has sent a client something since the last check began."""
+        self.ejections = 0
+        self.last_turn = 0
+        self.describe(spec)
+
+    def describe(self, spec: ServeSpec) -> None:
+        self.spec = spec
+        self.model = None if spec.model is None else msgspec.json.encode(spec.model)
+        self.request_lines = self._lines_for(spec)
+        self.response_line = f"{SERVE_HEADER}: {spec.name}\r\n".encode()
+
+    @property
+    def state(self) -> State:
+        return self.finding.state
+
+    @property
+    def trouble(self) -> str:
+        """Why it takes no traffic."""
+        if self.state == "ready":
+            return f"{self.spec.name} is drained"
+        kind = "is not the expected model" if self.state == "mismatch" else "is down"
+        return f"{self.spec.name} {kind} ({self.finding.detail})"
+
+    def report(self) -> ServeReport:
+        spec, found = self.spec, self.finding
+        return ServeReport(
+            name=spec.name,
+            instance=spec.instance,
+            url=spec.url,
+            expected=spec.model,
+            observed=found.observed,
+            state=found.state,
+            detail=found.detail,
+            drained=self.drained,
+            in_flight=len(self.work),
+            concurrency=spec.concurrency,
+        )
+
+    def set_drained(self, drained: bool) -> None:
+        self.drained = drained
+        self.in_service = self.state == "ready" and not drained
+        self.pool.keeping = not drained
+        if drained:
+            self.pool.prune(older_than=0)
+
+    def watch(self) -> None:
+        self._watcher = self._watcher or asyncio.create_task(self._keep_checking())
+
+    def close(self) -> None:
+        """Streams under way go on."""
+        self.set_drained(True)
+        self.suspected = False
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+    def suspect(self) -> None:
+        """It dropped a request. New ones wait until it has been checked, so that they are not lost too."""
+        self.suspected = self.in_service
+        self._wake.set()
+
+    async def check(self, timeout: float, spec: ServeSpec | None = None) -> None:
+        """Check it out of turn. A serve that is in service and slow to answer stays in service."""
+        lines = self._lines_for(spec or self.spec)
+        finding = await identify(self.pool, lines, self.spec.model, timeout)
+        if finding.certain or not self.in_service:
+            self.conclude(finding)
+
+    def conclude(self, finding: Finding) -> None:
+        was, self.finding = self.state, finding
+        self.in_service = finding.state == "ready" and not self.drained
+        if finding.state == "ready":
+            self._misses = 0
+        if was == finding.state:
+            return
+        if was == "ready":
+            self.ejections += 1
+            self.pool.prune(older_than=0)
+            self._wake.set()
+        log.info("%r", f"{self.spec.name} is ready" if finding.state == "ready" else self.trouble)
+        self._on_change()
+
+    def _lines_for(self, spec: ServeSpec) -> bytes:
+        key = f"authorization: Bearer {spec.api_key}\r\n" if spec.api_key else ""
+        return b"host: %b\r\n%b" % (self.pool.authority, key.encode())
+
+    async def _keep_checking(self) -> None:
+        while True:
+            pause = _CHECK_EVERY if self.state == "ready" else _CHECK_EJECTED_EVERY
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(pause, self._health_timeout)):
+                    await self._wake.wait()
+            self._wake.clear()
+            if not self.drained:
+                self.heard = False
+                self._weigh(await identify(self.pool, self.request_lines, self.spec.model, self._health_timeout))
+            if self.suspected:
+                self.suspected = False
+                self._on_change()
+
+    def _weigh(self, finding: Finding) -> None:
+        if finding.certain:
+            self.conclude(finding)
+            return
+        self._misses = 0 if self.heard else self._misses + 1
+        if self._misses >= _MISSES_TO_EJECT:
+            self.conclude(finding)
+            for work in list(self.work):
+                if self._misses >= _MISSES_TO_GIVE_UP:
+                    work.give_up("it has stopped answering")
+                else:
+                    work.move_if_unanswered()

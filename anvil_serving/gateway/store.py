@@ -1,0 +1,103 @@
+"""What the router keeps in the home: its settings, its admin token and its routes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from anvil_serving.errors import InvalidInput
+from anvil_serving.gateway.wire import RouteSpec
+from anvil_serving.home import Home, write_atomically
+
+FORMAT = 1
+
+
+class _Stored(Struct, frozen=True):
+    version: int = FORMAT
+
+
+class Settings(_Stored, frozen=True):
+    host: str = "127.0.0.1"
+    port: int = 8080
+    key_digests: tuple[str, ...] = ()
+    max_body: int = 64 << 20
+    client_timeout: float = 30
+    health_timeout: float = 5
+    detached: bool = False
+    """`router up` started it and `router down` has not stopped it."""
+
+    @property
+    def url(self) -> str:
+        """Where this host reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+class SavedRoutes(_Stored, frozen=True):
+    routes: tuple[RouteSpec, ...] = ()
+    drained: tuple[str, ...] = ()
+
+
+_Document = TypeVar("_Document", bound=_Stored)
+
+
+@dataclass(frozen=True)
+class Store:
+    home: Home
+
+    def path(self, name: str) -> Path:
+        return self.home.path / "router" / name
+
+    def settings(self) -> Settings:
+        return self._read("settings.json", Settings)
+
+    def routes(self) -> SavedRoutes:
+        return self._read("routes.json", SavedRoutes)
+
+    def token(self) -> str | None:
+        return (self._content("token") or b"").decode("utf-8-sig", "replace").strip() or None
+
+    def save_settings(self, settings: Settings) -> None:
+        self._write("settings.json", msgspec.json.format(msgspec.json.encode(settings)))
+
+    def save_routes(self, routes: SavedRoutes) -> None:
+        self._write("routes.json", msgspec.json.format(msgspec.json.encode(routes)))
+
+    def save_token(self, token: str) -> None:
+        self._write("token", token.encode())
+
+    def _content(self, name: str) -> bytes | None:
+        try:
+            return self.path(name).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise InvalidInput("home_unusable", f"Cannot read {self.path(name)}: {error.strerror}.") from error
+
+    def _read(self, name: str, kind: type[_Document]) -> _Document:
+        if (content := self._content(name)) is None:
+            return kind()
+        try:
+            version = msgspec.json.decode(content, type=_Stored).version
+            if version <= FORMAT:
+                return msgspec.json.decode(content, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InvalidInput(
+                "router_state_damaged",
+                f"Cannot read {self.path(name)}.",
+                cause=str(error),
+                next="Move it away, run `anvil-serving router up`, and enter the current mode again.",
+            ) from error
+        raise InvalidInput(
+            "router_state_newer",
+            f"{self.path(name)} has format {version}, and this anvil-serving reads up to {FORMAT}.",
+            next="Upgrade anvil-serving.",
+        )
+
+    def _write(self, name: str, content: bytes) -> None:
+        try:
+            write_atomically(self.home.folder("router") / name, content + b"\n")
+        except OSError as error:
+            raise InvalidInput("home_unusable", f"Cannot write {self.path(name)}: {error.strerror}.") from error

@@ -1,0 +1,227 @@
+"""The routes in force: which serve gets a request, or how long the request waits for one."""
+
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from hashlib import blake2b
+from typing import Protocol
+
+from anvil_serving.gateway.messages import Rejection
+from anvil_serving.gateway.replica import Replica
+from anvil_serving.gateway.wire import RouteReport, RouteSpec, ServeSpec
+
+MAX_HELD = 4096
+
+Key = tuple[str, str, str | None]
+
+
+def key_of(spec: ServeSpec) -> Key:
+    return spec.instance, spec.url, spec.model
+
+
+class Ticket(Protocol):
+    """A request that wants a serve."""
+
+    alias: str
+    arrived: float
+    failed_on: dict[Replica, int]
+    """Each with its count of ejections then: one that has since been readmitted gets another try."""
+
+    def conversation(self) -> bytes: ...
+
+    def send_to(self, replica: Replica) -> None: ...
+
+    def reject(self, rejection: Rejection) -> None: ...
+
+    def exhausted(self) -> None:
+        """Every serve that could take it has failed it."""
+
+
+class Alias:
+    def __init__(self, spec: RouteSpec, replicas: Mapping[Key, Replica]) -> None:
+        self.waiting: OrderedDict[Ticket, None] = OrderedDict()
+        self.interrupted_at: float | None = None
+        self.point_at(spec, replicas)
+
+    def point_at(self, spec: RouteSpec, replicas: Mapping[Key, Replica]) -> None:
+        self.spec = spec
+        self.replicas = [replicas[key_of(serve)] for serve in spec.serves]
+        self.fallback = replicas[key_of(spec.fallback)] if spec.fallback else None
+        self.relays_anything = all(serve.model is None for serve in spec.members)
+
+    def serving(self) -> list[Replica]:
+        if ready := [replica for replica in self.replicas if replica.in_service]:
+            return ready
+        return [self.fallback] if self.fallback and self.fallback.in_service else []
+
+    def untried(self, ticket: Ticket) -> list[Replica]:
+        return [replica for replica in self.serving() if ticket.failed_on.get(replica) != replica.ejections]
+
+    def pick(self, ticket: Ticket) -> Replica | None:
+        policy = self.spec.policy
+        free = [
+            replica
+            for replica in (self.untried(ticket) if ticket.failed_on else self.serving())
+            if not replica.suspected
+            and (not (limit := policy.concurrency or replica.spec.concurrency) or len(replica.work) < limit)
+        ]
+        if len(free) < 2:
+            return free[0] if free else None
+        if policy.balance == "prefix" and (conversation := ticket.conversation()):
+            # Rendezvous hashing: when a replica leaves, only its own conversations move.
+            opening = blake2b(conversation).digest()
+            return max(free, key=lambda replica: blake2b(replica.spec.name.encode(), key=opening).digest())
+        return min(free, key=lambda replica: (len(replica.work), replica.last_turn))
+
+    def unavailable(self) -> Rejection:
+        code = "identity_mismatch" if any(r.state == "mismatch" for r in self.replicas) else "no_serve"
+        reasons = "; ".join(replica.trouble for replica in self.replicas)
+        return Rejection(503, code, f"No serve can answer for {self.spec.alias}: {reasons}.")
+
+    def report(self) -> RouteReport:
+        return RouteReport(
+            alias=self.spec.alias,
+            owner=self.spec.owner,
+            policy=self.spec.policy,
+            serves=tuple(replica.report() for replica in self.replicas),
+            fallback=self.fallback.report() if self.fallback else None,
+            waiting=len(self.waiting),
+            ok=bool(self.serving()),
+        )
+
+
+class Table:
+    def __init__(self, health_timeout: float) -> None:
+        self.health_timeout = health_timeout
+        self.aliases: dict[str, Alias] = {}
+        self.replicas: dict[Key, Replica] = {}
+        self.dropped: dict[Key, Replica] = {}
+        """Behind no route any more, with streams still under way."""
+        self.on_idle: set[Callable[[], None]] = set()
+        self._turns = itertools.count(1)
+        self._moving = self._move_again = False
+
+    def replica_for(self, spec: ServeSpec) -> Replica:
+        """The one that is known, or a new one that takes no traffic until `install`."""
+        known = self.replicas.get(key_of(spec)) or self.dropped.get(key_of(spec))
+        return known or Replica(spec, self.health_timeout, self.move_queues)
+
+    def install(self, routes: Iterable[RouteSpec], new: Mapping[Key, Replica], drained: Collection[str]) -> None:
+        """Replace every route in one turn of the event loop."""
+        known = {**self.dropped, **self.replicas, **new}
+        before, self.aliases = self.aliases, {}
+        self.replicas = {}
+        for spec in routes:
+            for serve in spec.members:
+                self.replicas[key_of(serve)] = replica = known[key_of(serve)]
+                replica.describe(serve)
+                replica.set_drained(serve.instance in drained)
+                replica.watch()
+            self.aliases[spec.alias] = alias = before.pop(spec.alias, None) or Alias(spec, known)
+            alias.point_at(spec, known)
+        self.dropped = {key: replica for key, replica in known.items() if key not in self.replicas}
+        for replica in self.dropped.values():
+            replica.close()
+        for name, alias in before.items():
+            for ticket in list(alias.waiting):
+                ticket.reject(unknown_alias(name))
+        self.move_queues()
+
+    def submit(self, alias: Alias, ticket: Ticket) -> None:
+        policy = alias.spec.policy
+        if not alias.waiting and (replica := alias.pick(ticket)):
+            self._start(ticket, replica)
+        elif not (serving := alias.serving()):
+            if policy.hold and len(alias.waiting) < MAX_HELD:
+                alias.waiting[ticket] = None
+            else:
+                ticket.reject(alias.unavailable())
+        elif len(alias.waiting) < (MAX_HELD if all(replica.suspected for replica in serving) else policy.queue):
+            alias.waiting[ticket] = None
+            self.move_queues()
+        else:
+            message = f"{ticket.alias} is at its limit, and {len(alias.waiting)} requests are waiting."
+            ticket.reject(Rejection(429, "queue_full", message))
+
+    def resubmit(self, ticket: Ticket) -> None:
+        """A request that a serve failed goes to the front, however full the queue is."""
+        if alias := self.aliases.get(ticket.alias):
+            alias.waiting[ticket] = None
+            alias.waiting.move_to_end(ticket, last=False)
+            self.move_queues()
+        else:
+            ticket.reject(unknown_alias(ticket.alias))
+
+    def withdraw(self, ticket: Ticket) -> None:
+        if alias := self.aliases.get(ticket.alias):
+            alias.waiting.pop(ticket, None)
+
+    def released(self, replica: Replica) -> None:
+        if not replica.work:
+            for callback in self.on_idle:
+                callback()
+        if any(alias.waiting for alias in self.aliases.values()):
+            self.move_queues()
+
+    def tick(self) -> None:
+        self.dropped = {key: replica for key, replica in self.dropped.items() if replica.work}
+        for replica in self.replicas.values():
+            replica.pool.prune()
+        self.move_queues()
+
+    def move_queues(self) -> None:
+        """Start, or turn away, every waiting request that need wait no longer."""
+        self._move_again = True
+        if self._moving:  # Answering one request can bring in its connection's next.
+            return
+        self._moving = True
+        try:
+            while self._move_again:
+                self._move_again = False
+                # Oldest first, so that one alias cannot starve another of a serve that they share.
+                for alias in sorted(self.aliases.values(), key=_oldest):
+                    if self._move_one(alias):
+                        self._move_again = True
+                        break
+        finally:
+            self._moving = False
+
+    def _move_one(self, alias: Alias) -> bool:
+        if not (serving := alias.serving()):
+            return self._expire_one(alias)
+        alias.interrupted_at = None
+        for ticket in alias.waiting:
+            if replica := alias.pick(ticket):
+                del alias.waiting[ticket]
+                self._start(ticket, replica)
+                return True
+            if not ticket.failed_on:
+                break
+            if not alias.untried(ticket) and not any(replica.suspected for replica in serving):
+                del alias.waiting[ticket]
+                ticket.exhausted()
+                return True
+        return False
+
+    def _expire_one(self, alias: Alias) -> bool:
+        now = time.monotonic()
+        alias.interrupted_at = alias.interrupted_at or now
+        ticket = next(iter(alias.waiting), None)
+        if ticket is None or now < max(ticket.arrived, alias.interrupted_at) + alias.spec.policy.hold:
+            return False
+        del alias.waiting[ticket]
+        ticket.reject(alias.unavailable())
+        return True
+
+    def _start(self, ticket: Ticket, replica: Replica) -> None:
+        replica.last_turn = next(self._turns)
+        ticket.send_to(replica)
+
+
+def _oldest(alias: Alias) -> float:
+    return next(iter(alias.waiting)).arrived if alias.waiting else 0
+
+
+def unknown_alias(name: str) -> Rejection:
+    return Rejection(404, "model_not_found", f"There is no model {name[:200]!r} here. GET /v1/models lists them.")

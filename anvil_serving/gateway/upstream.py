@@ -1,0 +1,161 @@
+"""Connections to a serve, kept open between requests."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from anvil_serving.gateway.messages import Headers
+
+# Uvicorn and llama.cpp close an idle connection after 5 s. Closing first avoids the race.
+_IDLE_SECONDS = 3.5
+
+
+class Receiver(Protocol):
+    """Gets `head`, any number of `data`, then `end`; or `broken` at any point."""
+
+    def head(self, status: int, headers: Headers) -> None: ...
+
+    def data(self, data: bytes) -> None: ...
+
+    def end(self, data: bytes) -> None: ...
+
+    def broken(self, reason: str) -> None: ...
+
+
+class Upstream(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, pool: "Pool") -> None:
+        self._pool = pool
+        self._receiver: Receiver | None = None
+        self._headers: Headers = {}
+        self._parts: list[bytes] = []
+        self._complete = self._keep_alive = self._until_close = self._bodiless = False
+        self.on_body = self._parts.append  # The parser calls this for each chunk, and enters no Python frame.
+        self._parser = httptools.HttpResponseParser(self)
+        self.idle_since = 0.0
+        self.answered = False
+
+    @property
+    def stale(self) -> bool:
+        """It was lost as it was being used again: the serve had probably closed it already."""
+        return not self.answered and time.monotonic() - self.idle_since < _IDLE_SECONDS + 2
+
+    def send(self, request: bytes, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._complete = self.answered = False
+        self._bodiless = request.startswith(b"HEAD ")
+        self.transport.write(request)
+
+    def abandon(self) -> None:
+        """Closing the connection is how an engine learns to stop generating."""
+        self._receiver = None
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._break("its answer is not HTTP")
+            return
+        receiver, parts = self._receiver, self._parts
+        if receiver is None:
+            self.transport.abort()
+        elif self._complete:
+            self._finish(receiver)
+        elif parts:
+            data = b"".join(parts)
+            parts.clear()
+            receiver.data(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._receiver and self.answered and self._until_close and error is None:
+            self._keep_alive = False
+            self._finish(self._receiver)
+        self._break("it closed the connection")
+        self._pool.lost(self)
+        del self._parser  # It refers to this object, which would otherwise wait for the cycle collector.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        headers, self._headers = self._headers, {}
+        if (status := self._parser.get_status_code()) < 200 or self._receiver is None:
+            return
+        self.answered = True
+        self._keep_alive = self._parser.should_keep_alive() and not self._bodiless
+        self._until_close = b"content-length" not in headers and b"transfer-encoding" not in headers
+        self._complete = self._bodiless
+        self._receiver.head(status, headers)
+
+    def on_message_complete(self) -> None:
+        self._complete = self.answered
+
+    def _finish(self, receiver: Receiver) -> None:
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self._receiver = None
+        if self._keep_alive and not self.transport.get_write_buffer_size():
+            self._pool.keep(self)
+        else:
+            self.transport.abort()
+        receiver.end(data)
+
+    def _break(self, reason: str) -> None:
+        receiver = self._receiver
+        self.abandon()
+        if receiver:
+            receiver.broken(reason)
+
+
+class Pool:
+    """As many connections as there are requests: the only limit is the route's."""
+
+    def __init__(self, url: str, on_hang_up: Callable[[], None]) -> None:
+        parts = urlsplit(url)
+        self._address = parts.hostname or "", parts.port or 80
+        self._on_hang_up = on_hang_up
+        self._idle: dict[Upstream, None] = {}
+        self.authority = parts.netloc.encode()
+        self.base = parts.path.rstrip("/").encode()
+        self.keeping = True
+
+    def take(self) -> Upstream | None:
+        while self._idle:
+            upstream, _ = self._idle.popitem()
+            if not upstream.transport.is_closing():
+                return upstream
+        return None
+
+    async def connect(self) -> Upstream:
+        _, upstream = await asyncio.get_running_loop().create_connection(lambda: Upstream(self), *self._address)
+        if upstream.transport.is_closing():
+            raise ConnectionResetError
+        return upstream
+
+    def keep(self, upstream: Upstream) -> None:
+        if self.keeping:
+            upstream.idle_since = time.monotonic()
+            upstream.transport.resume_reading()
+            self._idle[upstream] = None
+        else:
+            upstream.transport.close()
+
+    def lost(self, upstream: Upstream) -> None:
+        if upstream in self._idle:
+            del self._idle[upstream]
+            self._on_hang_up()
+
+    def prune(self, older_than: float = _IDLE_SECONDS) -> None:
+        limit = time.monotonic() - older_than
+        for upstream in [upstream for upstream in self._idle if upstream.idle_since <= limit]:
+            del self._idle[upstream]
+            upstream.transport.close()

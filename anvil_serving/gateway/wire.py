@@ -1,0 +1,95 @@
+"""The documents of the admin API. The stored routes are made of the same ones."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+SERVE_HEADER = "X-Anvil-Serve"
+
+# A name goes into a response header and a key into a request header, so neither may break a line.
+_Line = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f\x7f]*\Z")]
+_Url = Annotated[str, Meta(pattern=r"\Ahttp://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[!-~]*)?\Z")]
+_Count = Annotated[int, Meta(ge=1)]
+
+State = Literal["unchecked", "ready", "down", "mismatch"]
+
+
+class ServeSpec(Struct, frozen=True):
+    name: _Line
+    instance: _Line
+    url: _Url
+    model: str | None
+    concurrency: _Count | None = None
+    api_key: _Line | None = None
+
+
+class Policy(Struct, frozen=True):
+    balance: Literal["least", "prefix"] = "least"
+    concurrency: _Count | None = None
+    queue: Annotated[int, Meta(ge=0)] = 256
+    hold: Annotated[float, Meta(ge=0)] = 0
+
+
+class RouteSpec(Struct, frozen=True):
+    alias: _Line
+    serves: Annotated[tuple[ServeSpec, ...], Meta(min_length=1)]
+    fallback: ServeSpec | None = None
+    policy: Policy = Policy()
+    owner: str = ""
+
+    @property
+    def members(self) -> tuple[ServeSpec, ...]:
+        return (*self.serves, self.fallback) if self.fallback else self.serves
+
+
+class Change(Struct, frozen=True, forbid_unknown_fields=True):
+    """Routes to set and aliases to remove, all or none. `owner` is the home that asks."""
+
+    owner: str = ""
+    routes: tuple[RouteSpec, ...] = ()
+    remove: tuple[str, ...] = ()
+
+
+class Changed(Struct, frozen=True):
+    problems: tuple[str, ...] = ()
+    """One for each serve of the new routes that takes no traffic yet."""
+
+
+class Target(Struct, frozen=True, forbid_unknown_fields=True):
+    """The serve to drain or readmit. A drain answers when it is idle, or after `wait` seconds."""
+
+    instance: str
+    wait: Annotated[float, Meta(ge=0, le=60)] = 0
+
+
+class Standing(Struct, frozen=True):
+    routed: bool
+    in_flight: int
+
+
+class ServeReport(Struct, frozen=True):
+    name: str
+    instance: str
+    url: str
+    expected: str | None
+    observed: str | None
+    state: State
+    detail: str
+    drained: bool
+    in_flight: int
+    concurrency: int | None
+
+
+class RouteReport(Struct, frozen=True):
+    alias: str
+    owner: str
+    policy: Policy
+    serves: tuple[ServeReport, ...]
+    fallback: ServeReport | None
+    waiting: int
+    ok: bool
+    """A request would be served."""
+
+
+class Report(Struct, frozen=True):
+    routes: tuple[RouteReport, ...]

@@ -1,0 +1,223 @@
+"""The built-in router, through its admin API."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from urllib.parse import quote
+
+from anvil_serving.errors import AnvilError, Failure, Refused
+from anvil_serving.gateway import daemon, keys
+from anvil_serving.gateway.remote import Remote
+from anvil_serving.gateway.store import Store
+from anvil_serving.gateway.wire import SERVE_HEADER, Change, Policy, RouteReport, RouteSpec, ServeSpec, Target
+from anvil_serving.home import Home
+from anvil_serving.recipe.routing import Router
+from anvil_serving.routers.protocol import Backend, Binding, Entrance, Reveal, RouteState, Running
+from anvil_serving.values import Check
+from anvil_serving.waiting import wait_for
+
+_SWITCH_SECONDS = 5
+_DRAIN_POLL_SECONDS = 5
+
+
+class BuiltinRouter:
+    def __init__(self, config: Router, home: Home, reveal: Reveal) -> None:
+        self._config = config
+        self._home = home
+        self._reveal = reveal
+        self._url = config.url.rstrip("/").removesuffix("/v1")
+
+    def prove(self, bindings: Sequence[Binding]) -> Sequence[Check]:
+        try:
+            Remote(self._url).greet()
+        except AnvilError as error:
+            return [_failed("router", error)]
+        up = Check(name="router", ok=True, detail=f"the built-in router answers at {self._url}")
+        return [up, *self._prove_token(bindings), self._prove_client_key()]
+
+    def observe(self, bindings: Sequence[Binding]) -> Sequence[RouteState]:
+        try:
+            routes = {route.alias: route for route in self._admin().report().routes}
+        except AnvilError as error:
+            return [_absent(binding, str(error)) for binding in bindings]
+        return [_state(binding, routes.get(binding.alias)) for binding in bindings]
+
+    def switch(self, wanted: Sequence[Binding], replaced: Sequence[Binding]) -> None:
+        dropped = {binding.alias for binding in replaced} - {binding.alias for binding in wanted}
+        change = Change(str(self._home.path), tuple(map(self._route, wanted)), tuple(sorted(dropped)))
+        admin = self._admin()
+        problems: list[str] = []
+
+        def in_effect() -> bool:
+            try:
+                problems[:] = admin.change(change).problems
+            except Failure as error:
+                if error.code != "serve_not_ready":
+                    raise
+                problems[:] = [error.cause or error.message]
+            return not problems
+
+        if not wait_for(in_effect, _SWITCH_SECONDS, every=0.2):
+            raise Failure("serve_not_ready", "The router did not admit every serve.", cause="; ".join(problems))
+
+    def drain(self, backend: Backend, bindings: Sequence[Binding], timeout: float, running: Running) -> int:
+        admin = self._admin()
+        deadline = time.monotonic() + timeout
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            in_flight = admin.drain(Target(backend.instance, min(left, _DRAIN_POLL_SECONDS))).in_flight
+            if not in_flight or left <= _DRAIN_POLL_SECONDS:
+                return in_flight
+
+    def readmit(self, backend: Backend, bindings: Sequence[Binding]) -> None:
+        if not self._admin().readmit(Target(backend.instance)).routed and bindings:
+            self.switch(bindings, ())
+
+    def workers_on(self, ports: Sequence[int]) -> Sequence[Binding]:
+        """None: only a mode's own serves are ever put behind this router."""
+        return ()
+
+    def entrance(self, binding: Binding) -> Entrance:
+        by_path = all(backend.model is None for backend in binding.backends)
+        url = f"{self._url}/routes/{quote(binding.alias, safe='')}" if by_path else self._url
+        return Entrance(url, binding.alias, self._client_key())
+
+    def answered_by(self, headers: Mapping[str, str]) -> str | None:
+        return next((value for name, value in headers.items() if name.lower() == SERVE_HEADER.lower()), None)
+
+    def _prove_token(self, bindings: Sequence[Binding]) -> list[Check]:
+        # The serves have no address yet, and only the aliases matter to the router's answer.
+        unplaced = (ServeSpec("unplaced", "unplaced", "http://127.0.0.1", None),)
+        change = Change(str(self._home.path), tuple(RouteSpec(binding.alias, unplaced) for binding in bindings))
+        accepted = Check(name="router token", ok=True, detail=f"{self._token_source()} may change routes")
+        try:
+            self._admin().rehearse(change)
+        except AnvilError as error:
+            if error.code == "router_unauthorized":
+                detail = f"the router answers 401 to {self._token_source()}; it needs the one that `router up` had"
+                return [Check(name="router token", ok=False, detail=detail)]
+            if error.code == "alias_taken":
+                return [accepted, Check(name="router aliases", ok=False, detail=f"{error.cause}, another home")]
+            return [_failed("router token", error)]
+        return [accepted]
+
+    def _prove_client_key(self) -> Check:
+        name, key = "router client key", self._config.api_key
+        try:
+            Remote(self._url, self._client_key()).list_models()
+        except AnvilError as error:
+            if error.code != "router_unauthorized":
+                return _failed(name, error)
+            detail = f"the router answers 401 to {key}" if key else "the router wants a client key: set router.api_key"
+            return Check(name=name, ok=False, detail=detail)
+        return Check(name=name, ok=True, detail=f"{key} is accepted" if key else "none is needed")
+
+    def _token_source(self) -> str:
+        return f"the token {self._config.token}" if self._config.token else "the home's token"
+
+    def _admin(self) -> Remote:
+        named = self._reveal(self._config.token) if self._config.token else None
+        if not (token := named or Store(self._home).token() or os.environ.get(keys.TOKEN_VARIABLE)):
+            raise Refused(
+                "router_token_missing",
+                "There is no admin token for the router: the recipe gives none, and this home has none.",
+                next=f"Run `anvil-serving router up` in this home, or set {keys.TOKEN_VARIABLE}.",
+            )
+        return Remote(self._url, keys.checked(token, "router.token"))
+
+    def _client_key(self) -> str | None:
+        key = self._reveal(self._config.api_key) if self._config.api_key else None
+        return keys.checked(key, "router.api_key") if key else None
+
+    def _route(self, binding: Binding) -> RouteSpec:
+        fallback = self._serve(binding.fallback) if binding.fallback else None
+        return RouteSpec(binding.alias, tuple(map(self._serve, binding.backends)), fallback, _policy(binding))
+
+    def _serve(self, backend: Backend) -> ServeSpec:
+        key = self._reveal(backend.api_key) if backend.api_key else None
+        return ServeSpec(backend.name, backend.instance, backend.url, backend.model, backend.concurrency, key or None)
+
+
+def revive(home: Home) -> bool:
+    """Start the home's router again, with its saved settings, if `router up` had left it up and it has died."""
+    return daemon.revive(Store(home))
+
+
+def router_checks(home: Home) -> list[Check]:
+    """The home's own router and its token, for `doctor`."""
+    store = Store(home)
+    try:
+        settings = store.settings()
+        if not daemon.running(store):
+            fix = "start it with `anvil-serving router up`"
+            if settings.detached:
+                return [Check(name="router", ok=False, detail=f"the built-in router has died; {fix}")]
+            needed = bool(store.routes().routes)
+            detail = f"the built-in router is not running; {'it has routes: ' if needed else 'to use it, '}{fix}"
+            return [Check(name="router", ok=True, warning=needed, detail=detail)]
+        Remote(settings.url).greet(timeout=1)
+    except AnvilError as error:
+        return [_failed("router", error)]
+    up = Check(name="router", ok=True, detail=f"the built-in router answers at {settings.url}")
+    return [up, _token_check(store, settings.url)]
+
+
+def _token_check(store: Store, url: str) -> Check:
+    named = os.environ.get(keys.TOKEN_VARIABLE)
+    source = keys.TOKEN_VARIABLE if named else str(store.path("token"))
+    try:
+        Remote(url, keys.checked(named or store.token() or "", source)).rehearse(Change())
+    except AnvilError as error:
+        fix = "Correct it, or run `anvil-serving router down` and `router up`."
+        return Check(name="router token", ok=False, detail=f"{source} is not accepted: {error} {fix}")
+    return Check(name="router token", ok=True, detail=f"{source} is accepted")
+
+
+def _failed(name: str, error: AnvilError) -> Check:
+    return Check(name=name, ok=False, detail=f"{error} Next: {error.next}" if error.next else str(error))
+
+
+def _policy(binding: Binding) -> Policy:
+    route = binding.route
+    return Policy(route.balance, route.concurrency, route.queue, route.hold)
+
+
+def _expected(binding: Binding) -> str:
+    return ", ".join(sorted({backend.model or backend.name for backend in binding.backends}))
+
+
+def _absent(binding: Binding, detail: str) -> RouteState:
+    return RouteState(alias=binding.alias, expected=_expected(binding), observed=None, ok=False, detail=detail)
+
+
+def _state(binding: Binding, route: RouteReport | None) -> RouteState:
+    if route is None:
+        return _absent(binding, "the router does not have this alias")
+    # A serve that lists no model is known by its name.
+    seen = {serve.name if serve.state == "ready" and not serve.expected else serve.observed for serve in route.serves}
+    faults = _faults(binding, route)
+    return RouteState(
+        alias=binding.alias,
+        expected=_expected(binding),
+        observed=", ".join(sorted(filter(None, seen))) or None,
+        ok=not faults,
+        detail="; ".join(faults),
+    )
+
+
+def _faults(binding: Binding, route: RouteReport) -> list[str]:
+    wanted = {(backend.instance, backend.url, backend.model) for backend in binding.backends}
+    faults = []
+    if wanted != {(serve.instance, serve.url, serve.expected) for serve in route.serves}:
+        present = ", ".join(f"{serve.name} ({serve.instance}) at {serve.url}" for serve in route.serves)
+        faults.append(f"the router sends it to {present}")
+    elif (binding.fallback and binding.fallback.instance) != (route.fallback and route.fallback.instance):
+        faults.append("the router has another fallback for it")
+    elif route.policy != _policy(binding):
+        faults.append("the router has another balance, concurrency, queue or hold for it")
+    for serve in route.serves:
+        if serve.state != "ready":
+            faults.append(f"{serve.name}: {serve.detail}")
+        elif serve.drained:
+            faults.append(f"{serve.name} is drained")
+    return faults
