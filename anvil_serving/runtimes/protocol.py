@@ -44,8 +44,6 @@ class Status(Value):
     out_of_memory: bool = False
     run: str | None = None
     """Differs after each start or restart."""
-    pids: tuple[int, ...] = ()
-    """Its processes as the host numbers them, where they can be known."""
 
 
 class Download(Value):
@@ -91,6 +89,9 @@ class Runtime(Protocol):
 
     def status(self, instance: Instance) -> Status: ...
 
+    def pids(self, instance: Instance) -> Sequence[int]:
+        """Its processes as the host numbers them, where they can be known. Costlier than `status`."""
+
     def activity(self, instance: Instance) -> float:
         """A number that grows by about 1 for each second that it spends on CPU or on I/O."""
 
@@ -105,6 +106,9 @@ class Runtime(Protocol):
 
     def remove(self, instance: Instance) -> None:
         """Stop it, save its log, and remove it."""
+
+    def discard(self, instance_id: str) -> None:
+        """`remove`, for one of `instances()` that no record describes."""
 
     def drift(self, instance: Instance) -> Sequence[str]:
         """How a running instance differs from what was created: replaced by hand, a patched file changed."""

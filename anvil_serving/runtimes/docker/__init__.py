@@ -1,0 +1,1 @@
+"""The runtime that runs a serve in a Docker container."""

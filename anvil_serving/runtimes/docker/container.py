@@ -1,0 +1,183 @@
+"""A container as the daemon describes it, and what is done alike to ours and to other people's."""
+
+import math
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from anvil_serving.errors import Stuck
+from anvil_serving.runtimes.docker.daemon import SLOW, Daemon, Json, Rejected, Unanswered, request
+from anvil_serving.runtimes.protocol import Status
+from anvil_serving.runtimes.tree import io_seconds
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+KILL_DEADLINE = 30.0
+
+_FRAME = struct.Struct(">BxxxL")
+_EVENTS_REMEMBERED = 256
+_STATES: dict[str, Literal["created", "running"]] = {"created": "created", "running": "running", "paused": "running"}
+
+
+@dataclass(frozen=True)
+class Container:
+    daemon: Daemon
+    id: str
+    name: str
+    image: str
+    """The id of its image."""
+    state: Json
+    config: Json
+    host: Json
+    mounts: list[Json]
+    network: Json
+
+    @classmethod
+    def find(cls, daemon: Daemon, name_or_id: str) -> "Container | None":
+        found = daemon.find(f"inspect {name_or_id}", lambda api: api.inspect_container(name_or_id))
+        if found is None:
+            return None
+        parts = (found["State"], found["Config"], found["HostConfig"], found["Mounts"] or [], found["NetworkSettings"])
+        return cls(daemon, found["Id"], found["Name"].lstrip("/"), found["Image"], *parts)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.config.get("Labels") or {}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return variables(self.config)
+
+    @property
+    def restart(self) -> str:
+        policy = self.host.get("RestartPolicy") or {}
+        retries = policy.get("MaximumRetryCount")
+        return (policy.get("Name") or "no") + (f":{retries}" if retries else "")
+
+    @property
+    def status(self) -> Status:
+        """One that Docker is about to restart has exited: a crash loop must not pass for running."""
+        state = _STATES.get(self.state["Status"], "exited")
+        return Status(
+            state=state,
+            exit_code=self.state["ExitCode"] if state == "exited" else None,
+            out_of_memory=state == "exited" and self.state.get("OOMKilled", False),
+            run=None if state == "created" else f"{self.id[:12]}-{self.state['StartedAt']}",
+        )
+
+    def published(self) -> set[tuple[str, str, int]]:
+        """Each port as (`8000/tcp`, the host's address, the host's port)."""
+        bindings = self.network.get("Ports") or self.host.get("PortBindings") or {}
+        return {
+            (inside, outside.get("HostIp") or "0.0.0.0", int(outside["HostPort"]))
+            for inside, outsides in bindings.items()
+            for outside in outsides or ()
+            if outside.get("HostPort", "").isdigit()
+        }
+
+    def start(self) -> None:
+        self.daemon.call(f"start {self.name}", lambda api: api.start(self.id), SLOW)
+
+    def set_restart(self, policy: str) -> None:
+        if policy == self.restart or self.host.get("AutoRemove"):
+            return
+        name, _, retries = policy.partition(":")
+        wanted: Json = {"Name": name, "MaximumRetryCount": int(retries or 0)}
+        self.daemon.find(
+            f"set the restart policy of {self.name}", lambda api: api.update_container(self.id, restart_policy=wanted)
+        )
+
+    def stop(self, grace: float) -> None:
+        if not self.state["Running"]:
+            return
+        seconds = math.ceil(grace)
+        try:
+            self.daemon.find(f"stop {self.name}", lambda api: api.stop(self.id, seconds), seconds + KILL_DEADLINE)
+        except (Unanswered, Rejected) as error:
+            with suppress(Unanswered):
+                if not ((now := self.find(self.daemon, self.id)) and now.state["Running"]):
+                    return
+            raise stuck(self.name, error.cause) from error
+
+    def remove(self, *, volumes: bool) -> None:
+        from anvil_serving.waiting import wait_for
+
+        try:
+            self.daemon.find(f"remove {self.name}", lambda api: api.remove_container(self.id, volumes, force=True), SLOW)
+        except Rejected as error:
+            under_way = error.status == 409
+            if not (under_way and wait_for(lambda: self.find(self.daemon, self.id) is None, KILL_DEADLINE, 0.02)):
+                raise
+
+    def pids(self) -> tuple[int, ...]:
+        if not self.state["Pid"]:
+            return ()
+        with suppress(Rejected):  # It has just ended, or the daemon's host has no `ps`.
+            top = self.daemon.call(f"list the processes of {self.name}", lambda api: api.top(self.id, "-e -o pid"))
+            return tuple(int(row[0]) for row in top["Processes"] or ())
+        return (self.state["Pid"],)
+
+    def busy_seconds(self) -> float:
+        def read(api: "APIClient") -> Json:
+            response = request(api, "GET", f"/containers/{self.id}/stats", **{"stream": 0, "one-shot": 1})
+            return response.json() if response.content else {}
+
+        stats = self.daemon.find(f"read the counters of {self.name}", read) or {}
+        disk = stats.get("blkio_stats", {}).get("io_service_bytes_recursive") or ()
+        moved = sum(entry["value"] for entry in disk if entry["op"].lower() in ("read", "write"))
+        moved += sum(interface["rx_bytes"] for interface in (stats.get("networks") or {}).values())
+        return float(stats.get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage", 0)) / 1e9 + io_seconds(moved)
+
+    def output(self, tail: int | None = None) -> Iterator[bytes]:
+        """Both streams in order. Nothing from one that is going, or whose logging driver cannot be read."""
+
+        def read(api: "APIClient") -> Iterator[bytes]:
+            lines = "all" if tail is None else tail
+            with request(api, "GET", f"/containers/{self.id}/logs", stdout=1, stderr=1, tail=lines) as response:
+                chunks = response.iter_content(1 << 16)
+                yield from chunks if self.config.get("Tty") else _unframed(chunks)
+
+        try:
+            yield from self.daemon.stream(f"read the log of {self.name}", read, KILL_DEADLINE)
+        except Rejected as error:
+            if error.status not in (404, 409, 501):
+                raise
+
+    def outlived_its_daemon(self) -> bool:
+        """Whether the daemon has been restarted since this started. It keeps its latest events in memory only."""
+        self.daemon.reconnect()
+        lines = self.daemon.call(
+            "read Docker's events",
+            lambda api: request(api, "GET", "/events", since=1, until=f"{time.time():.9f}").content.splitlines(),
+        )
+        if len(lines) >= _EVENTS_REMEMBERED:
+            return False
+        return not any(self.id.encode() in line and b'"Action":"start"' in line for line in lines)
+
+
+def variables(config: Json) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in config.get("Env") or () if "=" in entry)
+
+
+def stuck(name: str, cause: str | None) -> Stuck:
+    advice = "A GPU that has fallen off the bus does this: look at `nvidia-smi` and `dmesg`."
+    return Stuck("serve_stuck", f"{name} would not stop.", cause=cause, next=advice)
+
+
+def _unframed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    held = b""
+    for chunk in chunks:
+        held += chunk
+        at, payloads = 0, []
+        while len(held) - at >= _FRAME.size:
+            end = at + _FRAME.size + _FRAME.unpack_from(held, at)[1]
+            if end > len(held):
+                break
+            payloads.append(held[at + _FRAME.size : end])
+            at = end
+        held = held[at:]
+        yield b"".join(payloads)

@@ -1,0 +1,192 @@
+"""The connection to Docker. Every call has a deadline, and the SDK's errors are translated here and nowhere else."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from anvil_serving.errors import AnvilError, Failure, InfrastructureFailure
+from anvil_serving.runtimes.deadline import Overdue, paced, within
+from anvil_serving.runtimes.docker.endpoint import Endpoint, find_endpoint
+from anvil_serving.units import format_duration
+
+if TYPE_CHECKING:
+    from docker import APIClient
+    from requests import Response
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+QUICK = 15.0
+"""For calls that only read the daemon's memory."""
+SLOW = 180.0
+"""For calls that wait for its disk, or for a GPU's driver."""
+
+# The first pattern that matches the daemon's words names the failure.
+_KNOWN: tuple[tuple[str, type[Failure], str, str | None], ...] = (
+    (r"no space left on device|disk quota exceeded", InfrastructureFailure, "disk_failed", "docker system df"),
+    (
+        r"could not select device driver|unresolvable CDI devices|CDI device injection failed|"
+        r"runtime hook directly|unknown (or invalid )?runtime|failed to discover GPU vendor",
+        InfrastructureFailure,
+        "no_nvidia_runtime",
+        "Install the NVIDIA Container Toolkit, and restart Docker.",
+    ),
+    (r"nvidia-container-cli: requirement error", Failure, "driver_too_old", "Use an image built for an older CUDA."),
+    (r"nvidia-container-(cli|runtime)|nvidia-cdi-hook", InfrastructureFailure, "nvidia_runtime_failed", "nvidia-smi"),
+    (r"port is already allocated|address already in use", Failure, "port_in_use", None),
+    (r"executable file not found|exec: .*(no such file|permission denied|is a directory)", Failure, "cannot_run", None),
+    (r"no matching manifest|cannot be used on this platform", Failure, "wrong_platform", None),
+    (
+        r"unauthorized|access denied|denied: |no basic auth credentials|authentication required",
+        Failure,
+        "registry_denied",
+        "Check the image's name, or `docker login` to its registry.",
+    ),
+    (r"manifest unknown|manifest for .* not found|failed to resolve .*not found", Failure, "image_not_found", None),
+    (
+        r'Get "?http|Head "?http|dial tcp|toomanyrequests|unexpected HTTP status|unexpected EOF|connection reset',
+        InfrastructureFailure,
+        "registry_failed",
+        None,
+    ),
+    (r"containerd.*(unavailable|connect)|transport is closing|shutting down", InfrastructureFailure, "docker_failed", None),
+)
+
+
+class Unreachable(InfrastructureFailure):
+    """There is no daemon, it has gone away, or we may not use it."""
+
+
+class Unanswered(InfrastructureFailure):
+    """The daemon took the call and did not finish it in time."""
+
+
+class Rejected(Failure):
+    """The daemon said no, for a reason that has no name of its own."""
+
+    status: int | None = None
+
+
+class Daemon:
+    @cached_property
+    def endpoint(self) -> Endpoint:
+        return find_endpoint()
+
+    def call(self, doing: str, work: Callable[["APIClient"], T], deadline: float | None = None) -> T:
+        deadline = deadline or QUICK
+        with self._translated(doing, deadline):
+            api = self._api
+            return within(deadline, lambda: work(api))
+
+    def find(self, doing: str, work: Callable[["APIClient"], T], deadline: float | None = None) -> T | None:
+        """`call`, with None for something that is not there."""
+        try:
+            return self.call(doing, work, deadline)
+        except Rejected as error:
+            if error.status != 404:
+                raise
+        return None
+
+    def stream(self, doing: str, work: Callable[["APIClient"], Iterable[T]], stall: float) -> Iterator[T]:
+        with self._translated(doing, stall):
+            api = self._api
+            yield from paced(stall, lambda: work(api))
+
+    def follow(self, doing: str, work: Callable[["APIClient"], Iterable[Json]], stall: float) -> Iterator[Json]:
+        """The reports of a pull, a push or a build, whose failure comes inside a 200."""
+        for report in self.stream(doing, work, stall):
+            if said := report.get("error") or report.get("errorDetail", {}).get("message"):
+                raise _explained(doing, said) or InfrastructureFailure("docker_failed", _could_not(doing), cause=said)
+            yield report
+
+    def reconnect(self) -> None:
+        """A daemon that is shutting down still answers on the connections that it has."""
+        self._api.close()
+
+    @cached_property
+    def _api(self) -> "APIClient":
+        from docker import APIClient
+
+        endpoint = self.endpoint
+        tls = _tls(endpoint)
+        api = within(QUICK, lambda: APIClient(endpoint.host, timeout=int(SLOW) + 1, tls=tls, use_ssh_client=True))
+        if endpoint.socket:
+            api.trust_env = False  # Looking for proxies costs more than the call.
+        return api
+
+    @contextmanager
+    def _translated(self, doing: str, deadline: float) -> Iterator[None]:
+        from docker.errors import APIError
+
+        try:
+            yield
+        except AnvilError:
+            raise
+        except Overdue:
+            cause = f"Docker at {self.endpoint.host} gave no answer in {format_duration(deadline)}."
+            raise Unanswered("docker_timeout", _could_not(doing), cause=cause) from None
+        except APIError as error:
+            said = str(error.explanation or error)
+            rejected = Rejected("docker_rejected", _could_not(doing), cause=said)
+            rejected.status = error.status_code
+            raise (None if said.startswith(_ABSENT) else _explained(doing, said)) or rejected from error
+        except Exception as error:
+            raise self._unreachable(doing, error) from error
+
+    def _unreachable(self, doing: str, error: Exception) -> Failure:
+        """The SDK lets out the errors of requests, urllib3, http.client and the socket, wrapped to any depth."""
+        root: BaseException = error
+        while (deeper := root.__cause__ or root.__context__) and not getattr(root, "errno", None):
+            root = deeper
+        said = getattr(root, "strerror", None) or str(root)
+        if type(error).__name__ == "DockerException" and str(error).startswith("Credentials store error"):
+            return Failure("registry_credentials", _could_not(doing), cause=str(error))
+        denied = isinstance(root, PermissionError)
+        return Unreachable(
+            "docker_unreachable",
+            _could_not(doing),
+            cause=f"Docker at {self.endpoint.host} cannot be reached: {said}.",
+            next="Join the docker group, and log in again." if denied else "Start Docker, or set DOCKER_HOST.",
+        )
+
+
+_ABSENT = ("No such ", "Could not find the file")
+
+
+def request(api: "APIClient", method: str, path: str, **parameters: object) -> "Response":
+    """For the few calls that the SDK lacks, or reads a byte at a time. The body is left to be streamed."""
+    from docker.errors import APIError
+
+    query = {name: str(value) for name, value in parameters.items()}
+    response = api.request(method, f"{api.base_url}/v{api.api_version}{path}", params=query, stream=True, timeout=SLOW)
+    if not response.ok:
+        said = response.json().get("message") if response.content.startswith(b"{") else response.text
+        raise APIError(response.reason, response, said)
+    return response
+
+
+def _could_not(doing: str) -> str:
+    return f"Could not {doing}."
+
+
+def _explained(doing: str, said: str) -> Failure | None:
+    for pattern, kind, code, advice in _KNOWN:
+        if re.search(pattern, said, re.IGNORECASE):
+            cause = f"No NVIDIA runtime: {said}" if code == "no_nvidia_runtime" else said
+            return kind(code, _could_not(doing), cause=cause, next=advice)
+    return None
+
+
+def _tls(endpoint: Endpoint) -> Any:
+    if endpoint.certificates is None or endpoint.socket:
+        return False
+    from docker.tls import TLSConfig
+
+    authority, certificate, key = (endpoint.certificates / f"{name}.pem" for name in ("ca", "cert", "key"))
+    return TLSConfig(
+        client_cert=(str(certificate), str(key)) if certificate.exists() else None,
+        ca_cert=str(authority) if authority.exists() else None,
+        verify=endpoint.verify,
+    )
