@@ -1,0 +1,106 @@
+"""What would differ at run time between two modes."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from anvil_serving.recipe.fingerprint import essence
+from anvil_serving.recipe.launch import all_models, argv, flag_values
+from anvil_serving.recipe.resolved import Mode, ResolvedServe
+from anvil_serving.recipe.scalars import Secret
+from anvil_serving.values import Value
+
+_MAIN_KEYS = ("runtime", "image", "model", "models", "command", "gpus", "port", "patches")
+_SHOWN_APART = {"argv", "weights", "patches", "volumes", "environment", "entrypoint"}
+
+
+class Difference(Value):
+    """`old` or `new` is None where that mode does not set the key."""
+
+    path: str
+    old: str | None
+    new: str | None
+
+
+def differences(old: Mode, new: Mode) -> list[Difference]:
+    """Empty when every serve would keep running, behind the same routes."""
+    found: list[Difference] = []
+    for name in {**old.serves, **new.serves}:
+        found += _between(*_serve_views(old.serves.get(name), new.serves.get(name)), f"serves.{name}.")
+    return found + _between(_routing(old), _routing(new), "")
+
+
+def _between(old: dict[str, str], new: dict[str, str], prefix: str) -> list[Difference]:
+    keys = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    return [Difference(path=prefix + key, old=old.get(key), new=new.get(key)) for key in keys]
+
+
+def _serve_views(old: ResolvedServe | None, new: ResolvedServe | None) -> tuple[dict[str, str], dict[str, str]]:
+    if old is None or new is None:
+        return _summary(old), _summary(new)
+    if old.fingerprint == new.fingerprint:
+        return {}, {}
+    before, after = _settings(old), _settings(new)
+    if argv(old) != argv(new):
+        typed_before, typed_after = _arguments(old), _arguments(new)
+        if typed_before == typed_after:
+            typed_before, typed_after = ({"flags (order)": " ".join(serve.flags)} for serve in (old, new))
+        before, after = before | typed_before, after | typed_after
+    if before == after:
+        return {"fingerprint": old.fingerprint}, {"fingerprint": new.fingerprint}
+    return before, after
+
+
+def _summary(serve: ResolvedServe | None) -> dict[str, str]:
+    view = {**_settings(serve), **_arguments(serve)} if serve else {}
+    return {key: value for key, value in view.items() if key.split(".")[0] in _MAIN_KEYS}
+
+
+def _arguments(serve: ResolvedServe) -> dict[str, str]:
+    view = {"command": _line(serve.command)} if serve.command else {}
+    for name, value in serve.flags.items():
+        if value is not None and value is not False and value != []:
+            view[f"flags.{name}"] = " ".join(flag_values(value)) if value is not True else "(set)"
+    return view
+
+
+def _settings(serve: ResolvedServe) -> dict[str, str]:
+    plain = {key: value for key, value in essence(serve, serve.files).items() if key not in _SHOWN_APART}
+    view = dict(_flat(plain, ""))
+    for name, model in all_models(serve).items():
+        view[name] = model.path or f"{model.id}@{model.revision}"
+        view |= _flat(model.model_dump(mode="json", include={"cache", "files"}, exclude_defaults=True), f"{name}.")
+    if serve.entrypoint is not None:
+        view["entrypoint"] = _line(serve.entrypoint) or "[]"
+    for name, value in serve.environment.items():
+        view[f"environment.{name}"] = f"{{{value}}}" if isinstance(value, Secret) else value
+    for mount in serve.volumes:
+        digest = serve.files.get(mount.source or "") if mount.read_only else None
+        source = f"a copy, {_short(digest)}" if digest else mount.source or f"a new {mount.type}"
+        view[f"volumes.{mount.target}"] = ", ".join((source, *["read-only"] * mount.read_only, *mount.options))
+    for patch in serve.patches:
+        view[f"patches.{patch.path}"] = f"{_short(patch.pristine)} patched to {_short(patch.patched)}"
+    return view
+
+
+def _routing(mode: Mode) -> dict[str, str]:
+    return dict(_flat(mode.model_dump(mode="json", include={"routes", "router"}, exclude_defaults=True), ""))
+
+
+def _flat(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+            yield prefix + key, f"[{', '.join(map(str, value))}]"
+        else:
+            yield prefix + key, value if isinstance(value, str) else json.dumps(value)
+
+
+def _line(words: tuple[str, ...]) -> str:
+    return " ".join(word if word.startswith("${{") and word.endswith("}}") else shlex.quote(word) for word in words)
+
+
+def _short(digest: str) -> str:
+    return digest[: len("sha256:") + 12]

@@ -1,0 +1,123 @@
+"""What a serve runs, once the values known only at launch are filled in."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from anvil_serving.recipe.models import Model, Mount, Serve
+from anvil_serving.recipe.nodes import spell
+
+# The loader writes every placeholder that it leaves in this one spelling.
+_PLACEHOLDER = re.compile(r"\$\{\{ ([\w.-]+) \}\}")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    argv: tuple[str, ...]
+    entrypoint: tuple[str, ...] | None
+    environment: dict[str, str]
+    """Plain values only."""
+    volumes: tuple[Mount, ...]
+    working_dir: str | None
+
+
+def placeholder(name: str) -> str:
+    return "${{ " + name + " }}"
+
+
+def render(
+    serve: Serve, *, host: str, port: int, paths: Mapping[str, str], host_paths: Mapping[str, str] | None = None
+) -> Rendered:
+    """`paths` says where the engine finds each used model, by `model` or `models.NAME`.
+
+    `host_paths` says where they lie on the host, if that differs. A volume's source takes those.
+    """
+    values = {"host": host, "port": str(port), **_path_values(paths)}
+    outside = {**values, **_path_values(host_paths or {})}
+    volumes = (
+        mount.model_copy(
+            update={"source": mount.source and _fill(mount.source, outside), "target": _fill(mount.target, values)}
+        )
+        for mount in serve.volumes
+    )
+    return Rendered(
+        argv=argv(serve, values),
+        entrypoint=serve.entrypoint and tuple(_fill(word, values) for word in serve.entrypoint),
+        environment={name: _fill(text, values) for name, text in serve.environment.items() if isinstance(text, str)},
+        volumes=tuple(volumes),
+        working_dir=serve.working_dir and _fill(serve.working_dir, values),
+    )
+
+
+def served_name(serve: Serve, paths: Mapping[str, str]) -> str | None:
+    """The id that the serve must list. Some engines list the path that they were given."""
+    return serve.served_as and _fill(serve.served_as, _path_values(paths))
+
+
+def argv(serve: Serve, values: Mapping[str, str] | None = None) -> tuple[str, ...]:
+    """`command`, then `flags`. A placeholder that is not in `values` stays."""
+    words = [_fill(word, values or {}) for word in serve.command]
+    for name, value in serve.flags.items():
+        if value is not None and value is not False and value != []:
+            words += [name, *flag_values(_fill_json(value, values or {}))]
+    return tuple(words)
+
+
+def flag_values(value: JsonValue) -> list[str]:
+    if value is True:
+        return []
+    items = value if isinstance(value, list) else [value]
+    return [
+        json.dumps(item, ensure_ascii=False, separators=(",", ":")) if isinstance(item, dict | list) else spell(item)
+        for item in items
+    ]
+
+
+def all_models(serve: Serve) -> dict[str, Model]:
+    further = {f"models.{name}": model for name, model in serve.models.items()}
+    return {"model": serve.model, **further} if serve.model else further
+
+
+def used_models(serve: Serve) -> dict[str, Model]:
+    """The models whose path the engine is given. These are fetched and mounted."""
+    models = all_models(serve)
+    return {name: model for name, model in models.items() if mentions(serve, placeholder(f"{name}.path"))}
+
+
+def unfetched_models(serve: Serve) -> dict[str, Model]:
+    """The Hub models that the engine is left to download by itself."""
+    used = used_models(serve)
+    return {name: model for name, model in all_models(serve).items() if model.id and name not in used}
+
+
+def mentions(serve: Serve, text: str) -> bool:
+    """Whether `text` reaches the engine, in a command, flag, variable or volume."""
+    return any(text in passed for passed in _passed(serve))
+
+
+def _passed(serve: Serve) -> Iterator[str]:
+    yield from argv(serve)
+    yield from serve.entrypoint or ()
+    yield from (value for value in serve.environment.values() if isinstance(value, str))
+    yield from (f"{mount.source}:{mount.target}" for mount in serve.volumes)
+    yield serve.working_dir or ""
+
+
+def _path_values(paths: Mapping[str, str]) -> dict[str, str]:
+    return {f"{name}.path": path for name, path in paths.items()}
+
+
+def _fill(text: str, values: Mapping[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text) if values else text
+
+
+def _fill_json(value: JsonValue, values: Mapping[str, str]) -> JsonValue:
+    """Filled before it is encoded, so that a path with a quote in it stays valid JSON."""
+    if isinstance(value, dict):
+        return {key: _fill_json(item, values) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_fill_json(item, values) for item in value]
+    return _fill(value, values) if isinstance(value, str) else value

@@ -1,0 +1,261 @@
+"""What makes a recipe invalid although each of its values is well formed."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePosixPath
+
+from anvil_serving.recipe.launch import all_models, argv, mentions, placeholder
+from anvil_serving.recipe.models import IDLE, Model, Patch, Recipe, Serve
+from anvil_serving.recipe.nodes import KeyPath, Node, Problem, suggestion
+from anvil_serving.recipe.routing import routing_problems
+
+Findings = Iterator[tuple[KeyPath, str]]
+Rule = tuple[Callable[[Serve], Findings], set[str]]
+"""A check of one serve, and the keys that it reads. It is passed over if one of those is wrong already."""
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+ALIAS = r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,199}"
+DIGEST = r"sha256:[0-9a-f]{64}"
+REVISION = r"[0-9a-f]{40}"
+LAUNCH_KEYS = {"command", "entrypoint", "flags", "environment", "volumes", "working_dir"}
+CONTAINER_KEYS = (
+    *("image", "patches", "container_port", "entrypoint", "volumes", "ipc", "shm_size", "ulimits", "network_mode"),
+    *("networks", "ports", "extra_hosts", "user", "cap_add", "security_opt", "devices", "read_only", "tmpfs", "init"),
+    *("restart", "mem_limit", "cpuset", "labels"),
+)
+
+_REPOSITORY = r"(?:[A-Za-z0-9.-]+(?::\d+)?/)?[a-z0-9][a-z0-9._/-]*(?::\w[\w.-]{0,127})?"
+_SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh"}
+_ULIMITS = "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack"
+_NAME_FIX = "use up to 63 ASCII letters, digits, `.`, `_` and `-`, starting with a letter or digit"
+_PIN = "run `anvil-serving recipe pin` on this file"
+
+
+def served_as(serve: Serve) -> str | None:
+    return serve.served_as or (serve.model.id if serve.model else None)
+
+
+def broken(recipe: Recipe, root: Node, known: Sequence[Problem], *, require_pins: bool) -> list[Problem]:
+    """`known` are the problems found so far."""
+    found = list(findings(recipe, [*_RULES, *(_PIN_RULES if require_pins else ())], known))
+    wrong = {problem.path[:1] for problem in known if not problem.warning}
+    found += _port_clashes(recipe)
+    if not recipe.serves and ("serves",) not in wrong:
+        found.append((("serves",), "a recipe needs a serve; to run none, use `anvil-serving mode rollback --to idle`"))
+    if recipe.serves and not wrong & {("routes",), ("router",)}:
+        names = {name: served_as(serve) for name, serve in recipe.serves.items()}
+        found += routing_problems(recipe.router, recipe.routes, names)
+    problems = [root.problem(path, message) for path, message in found]
+    return problems + [root.problem(path, message, on_key=path != ("name",)) for path, message in _names(recipe)]
+
+
+def findings(recipe: Recipe, rules: Sequence[Rule], known: Sequence[Problem]) -> Findings:
+    errors = [problem.path for problem in known if not problem.warning]
+    for name, serve in recipe.serves.items():
+        wrong = {path[2] if len(path) > 2 else "like" for path in errors if path[:2] == ("serves", name)}
+        # A misspelt key has left the key that was meant unset.
+        meant = {key for typed in wrong for key in Serve.model_fields if f"`{key}`" in suggestion(str(typed), [key])}
+        for rule, keys in rules if "like" not in wrong else ():
+            if not keys & (wrong | (meant - serve.model_fields_set)):
+                yield from ((("serves", name, *path), message) for path, message in rule(serve))
+
+
+def _names(recipe: Recipe) -> Findings:
+    if not re.fullmatch(NAME, recipe.name):
+        yield ("name",), f"this name goes into file names and labels: {_NAME_FIX}"
+    if recipe.name.lower() == IDLE:
+        yield ("name",), f"`{IDLE}` is reserved for a host with no serve: choose another name"
+    for name, serve in recipe.serves.items():
+        if not re.fullmatch(NAME, name):
+            yield ("serves", name), f"a serve's name goes into container names and headers: {_NAME_FIX}"
+        elif (first := next(other for other in recipe.serves if other.lower() == name.lower())) != name:
+            yield ("serves", name), f"differs from `{first}` only in letter case: rename one"
+        for model in serve.models:
+            if not re.fullmatch(NAME, model):
+                yield ("serves", name, "models", model), f"a model's name goes into placeholders: {_NAME_FIX}"
+    for alias in recipe.routes:
+        if not re.fullmatch(ALIAS, alias) or ".." in alias:
+            yield ("routes", alias), "an alias goes into URLs and headers: use ASCII letters, digits and . _ - : / @ +"
+
+
+def _port_clashes(recipe: Recipe) -> Findings:
+    held: list[tuple[int, str, str, str]] = []
+    for name, serve in recipe.serves.items():
+        claims = [("ports", port.published, port.protocol, port.host_ip or "0.0.0.0") for port in serve.ports]
+        for key, port, protocol, address in [("port", serve.port, "tcp", serve.bind), *claims]:
+            if port is None:
+                continue
+            for other in (claim for claim in held if claim[:2] == (port, protocol)):
+                if address == other[2] or {address, other[2]} & {"0.0.0.0", "::"}:
+                    fix = "choose another, or write `port: null` to have one chosen"
+                    yield ("serves", name, key), f"host port {port} is also claimed by `{other[3]}`: {fix}"
+            held.append((port, protocol, address, name))
+
+
+def _runtime(serve: Serve) -> Findings:
+    if serve.runtime == "process":
+        for key in CONTAINER_KEYS:
+            if getattr(serve, key) != Serve.model_fields[key].default:
+                yield (key,), "is a container setting, and this serve has `runtime: process`: remove it"
+    elif serve.working_dir and not serve.working_dir.startswith(("/", "${{")):
+        yield ("working_dir",), "is a path in the container, so it must start with /"
+
+
+def _something_to_run(serve: Serve) -> Findings:
+    if serve.runtime == "process" and not (serve.command and serve.command[0]):
+        yield ("command",), "a process needs a command: add one"
+    if serve.runtime == "docker" and not serve.image:
+        yield ("image",), "a container needs an image: add one, or `runtime: process` to run on the host"
+
+
+def _pinned_image(serve: Serve) -> Findings:
+    if serve.image is None or serve.runtime != "docker" or re.fullmatch(f"(?:{_REPOSITORY}@)?{DIGEST}", serve.image):
+        return
+    if re.fullmatch(_REPOSITORY, serve.image) and not serve.image.startswith("sha256:"):
+        yield ("image",), f"`{serve.image}` is a tag, which can move: {_PIN} to add its digest"
+    else:
+        yield ("image",), f"must be name[:tag]@sha256:<64 hex digits>, in lower case: write the tag alone, and {_PIN}"
+
+
+def _each_model(serve: Serve) -> Iterator[tuple[str, KeyPath, Model]]:
+    return ((name, tuple(name.split(".", 1)), model) for name, model in all_models(serve).items())
+
+
+def _models(serve: Serve) -> Findings:
+    for _, at, model in _each_model(serve):
+        if model.path:
+            for key in ("id", "revision", "cache", "files"):
+                if getattr(model, key):
+                    yield (*at, key), f"a model with a `path` is not fetched: remove `{key}` (null, if it is inherited)"
+        elif not model.id:
+            yield at, "needs an `id` and a `revision`, or a `path`"
+        elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model.id, re.ASCII) or ".." in model.id:
+            yield (*at, "id"), "must be a Hub repository, OWNER/NAME; weights on the host take `path`"
+
+
+def _pinned_models(serve: Serve) -> Findings:
+    for _, at, model in _each_model(serve):
+        if model.id and not model.path and not re.fullmatch(REVISION, model.revision or ""):
+            yield (*at, "revision"), f"must be a full commit, 40 hex digits, since anything else can move: {_PIN}"
+
+
+def _revisions_are_used(serve: Serve) -> Findings:
+    for name, at, model in _each_model(serve):
+        path, revision = placeholder(f"{name}.path"), model.revision or ""
+        if re.fullmatch(REVISION, revision) and not mentions(serve, revision) and not mentions(serve, path):
+            fix = f"pass {path}, or {placeholder(f'{name}.revision')}, in a command, flag, variable or volume"
+            yield (*at, "revision"), f"this revision never reaches the engine, which would load the latest: {fix}"
+
+
+def _served_path_is_used(serve: Serve) -> Findings:
+    for path in re.findall(r"\$\{\{ \S+ \}\}", serve.served_as or ""):
+        if not mentions(serve, path):
+            yield ("served_as",), f"the engine is never given {path}, so it cannot list it: pass it in a flag"
+
+
+def _flags(serve: Serve) -> Findings:
+    for name, value in serve.flags.items():
+        if re.search(r"\s", name) or not name:
+            yield ("flags", name), "a flag's name has no space in it: write `--name: value`"
+        elif re.match("-?[\u2010-\u2015\u2212]", name):
+            yield ("flags", name), "starts with a typographic dash: retype it as --"
+        elif not name.startswith(("-", "+")):
+            yield ("flags", name), f"a flag is passed as written, with its dashes: did you mean `--{name}`?"
+        elif isinstance(value, list) and None in value:
+            yield ("flags", name), "has an empty item: give it a value, or remove it"
+
+
+def _flags_pass_the_shell(serve: Serve) -> Findings:
+    words = (*(serve.entrypoint or ()), *serve.command)
+    shell = next((n for n, word in enumerate(words) if posixpath.basename(word) in _SHELLS), None)
+    if shell is None or len(argv(serve)) == len(serve.command):
+        return
+    rest = words[shell + 1 :]
+    while rest and rest[0].startswith(("-", "+")) and not re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", rest[0]):
+        rest = rest[2 if re.fullmatch(r"[-+][a-z]*o", rest[0]) else 1 :]
+    if not rest or not rest[0].startswith("-"):
+        return
+    script, *arguments = [word for word in rest[1:] if word != "--" or word is not rest[1]] or [""]
+    if not re.search(r"\$\{?[@*1-9]", script):
+        fix = 'put the values in the script with ${{ vars.NAME }}, or end the script with "$@" and add an argument `sh`'
+        yield ("flags",), f"the `{words[shell]} -c` script would not pass these flags on: {fix}"
+    elif not arguments and not re.search(r"\$\{?0", script):
+        fix = "add an argument such as `sh` after the script, or use ${{ vars.NAME }}"
+        yield ("flags",), f"`{words[shell]} -c` would take the first flag as $0 and drop it: {fix}"
+
+
+def _patches(serve: Serve) -> Findings:
+    mounts = [mount.target for mount in serve.volumes] + [entry.split(":")[0] for entry in serve.tmpfs]
+    for index, patch in enumerate(serve.patches):
+        yield from ((("patches", index, *path), message) for path, message in _patch(patch))
+        at = ("patches", index, "path")
+        if mount := next((mount for mount in mounts if PurePosixPath(patch.path).is_relative_to(mount)), None):
+            yield at, f"lies under the mount {mount}, which would hide the patch or take it: edit the mounted file"
+        if patch.path in (earlier.path for earlier in serve.patches[:index]):
+            yield at, "this file is patched twice: put both changes in one diff"
+    if serve.patches and serve.read_only:
+        yield ("patches",), "a `read_only` container cannot be patched: remove that, or use `recipe bake`"
+
+
+def _patch(patch: Patch) -> Findings:
+    if patch.path != posixpath.normpath("/" + patch.path.lstrip("/")) or patch.path == "/":
+        yield ("path",), "must be a file's absolute path, with no `..`, `.` or doubled slash"
+    if not re.fullmatch(f"{DIGEST}|absent", patch.pristine):
+        yield ("pristine",), "must be sha256:<64 hex digits>, or `absent`: `anvil-serving recipe patch` writes it"
+    if not re.fullmatch(DIGEST, patch.patched):
+        yield ("patched",), "must be sha256:<64 hex digits>: `anvil-serving recipe patch` writes it"
+    elif patch.patched == patch.pristine:
+        yield ("patched",), "is the same as `pristine`, so the patch would never be applied: correct one of them"
+    if sum(bool(form) for form in (patch.diff, patch.replace, patch.file)) != 1:
+        yield (), "a patch needs exactly one of `diff`, `replace` and `file`"
+    elif patch.replace and patch.pristine == "absent":
+        yield ("replace",), "a file that is `absent` has no text to replace: use `file` or `diff`"
+
+
+def _network(serve: Serve) -> Findings:
+    if serve.network_mode and serve.networks:
+        yield ("networks",), "cannot be combined with `network_mode`: remove one"
+    if serve.network_mode == "none" or (serve.network_mode or "").startswith(("container:", "service:")):
+        yield ("network_mode",), "the serve's port could not be published: use `host`, `bridge` or a network's name"
+    if serve.network_mode == "host" and serve.ports:
+        yield ("ports",), "nothing is published on the host's network: remove `ports`"
+    if serve.network_mode == "host" and serve.container_port not in (None, serve.port):
+        yield ("container_port",), f"no port is mapped on the host's network: write `port: {serve.container_port}`"
+
+
+def _settings(serve: Serve) -> Findings:
+    if len(set(serve.gpus)) < len(serve.gpus) and serve.gpus != "all":
+        yield ("gpus",), "names a GPU twice: keep one"
+    if not isinstance(serve.probe, str) and not re.fullmatch(r"/[!-~]*", serve.probe.path):
+        yield ("probe", "path"), "must start with / and have no space, such as /health"
+    if serve.ipc and not re.fullmatch(r"host|private|shareable|none|container:.+", serve.ipc):
+        yield ("ipc",), "must be host, private, shareable, none or container:NAME"
+    if serve.cpuset and not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", serve.cpuset):
+        yield ("cpuset",), "must be CPU numbers and ranges with no spaces, such as 0-15,32"
+    for name in serve.ulimits.keys() - _ULIMITS.split():
+        yield ("ulimits", name), f"unknown limit; {suggestion(name, _ULIMITS.split())}"
+    for index, mount in enumerate(serve.volumes):
+        if mount.target in (earlier.target for earlier in serve.volumes[:index]):
+            yield ("volumes", index), f"{mount.target} is mounted twice: keep one"
+    for key in ("tmpfs", "devices"):
+        for index, entry in enumerate(getattr(serve, key)):
+            if entry.startswith("nvidia.com/gpu"):
+                yield (key, index), "a GPU is claimed with `gpus`, so that its owner is known"
+            elif not entry.startswith("/"):
+                yield (key, index), "must be a path that starts with /"
+
+
+_RULES: list[Rule] = [
+    (_runtime, {"runtime"}),
+    (_something_to_run, {"runtime", "image", "command"}),
+    (_models, set()),
+    (_revisions_are_used, LAUNCH_KEYS),
+    (_served_path_is_used, {"served_as", *LAUNCH_KEYS}),
+    (_flags, set()),
+    (_flags_pass_the_shell, {"entrypoint", "command"}),
+    (_patches, set()),
+    (_network, {"port"}),
+    (_settings, set()),
+]
+_PIN_RULES: list[Rule] = [(_pinned_image, {"runtime", "image"}), (_pinned_models, {"model", "models"})]

@@ -1,0 +1,52 @@
+"""From a secret's reference to its value."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from anvil_serving.errors import Refused
+from anvil_serving.recipe.document import read_bytes
+from anvil_serving.recipe.models import Recipe
+from anvil_serving.recipe.resolved import Mode
+from anvil_serving.recipe.scalars import Secret
+
+MAX_BYTES = 1 << 20
+
+
+def resolve(secret: Secret) -> str | None:
+    """Its value, or None for an optional one that is unset. An empty value is unset."""
+    if secret.from_env:
+        value, cause = os.environ.get(secret.from_env, ""), f"{secret.from_env} is not set in this shell, or is empty"
+        fix = f"export {secret.from_env}=…"
+    else:
+        value, cause = _read(Path(secret.from_file or ""))
+        fix = f"Put the value in {secret.from_file}."
+    if value or secret.optional:
+        return value or None
+    raise Refused("secret_missing", f"The secret {secret} has no value.", cause=cause, next=fix)
+
+
+def _read(path: Path) -> tuple[str, str]:
+    try:
+        return read_bytes(path, MAX_BYTES).decode("utf-8-sig").strip(), "the file is empty"
+    except UnicodeDecodeError:
+        return "", "the file is not UTF-8 text"
+    except ValueError as error:
+        return "", f"cannot read the file: {error}"
+
+
+def references(mode: Mode | Recipe) -> list[Secret]:
+    """Every secret that the mode names, once each."""
+    return list(dict.fromkeys(_within(mode)))
+
+
+def _within(value: object) -> Iterator[Secret]:
+    if isinstance(value, Secret):
+        yield value
+    elif isinstance(value, BaseModel):
+        yield from _within(vars(value))
+    elif isinstance(value, dict | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _within(item)
