@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pydantic import JsonValue
+
 from anvil_serving.recipe.routing import Route
 from anvil_serving.recipe.scalars import Secret
 from anvil_serving.values import Check, Value
@@ -24,6 +26,8 @@ class Backend(Value):
     concurrency: int | None = None
     """Its effective admission, where known."""
     api_key: Secret | None = None
+    registration: dict[str, JsonValue] | None = None
+    """Set on a worker that is not ours: what the router needs to put it back as it was."""
 
 
 class Binding(Value):

@@ -1,0 +1,65 @@
+"""Any router that is never changed, and only verified through."""
+
+from collections.abc import Sequence
+
+from anvil_serving.errors import AnvilError, Failure, Refused
+from anvil_serving.routers.draining import await_idle
+from anvil_serving.routers.foreign import ForeignRouter, attempt, membership, unobserved
+from anvil_serving.routers.protocol import Backend, Binding, RouteState, Running
+from anvil_serving.values import Check
+from anvil_serving.waiting import wait_for
+
+# A proxy shuns a server that was down for a while longer: nginx for 10 s, LiteLLM for 5 s.
+SETTLE_TIMEOUT = 30
+
+
+class StaticRouter(ForeignRouter):
+    def prove(self, bindings: Sequence[Binding]) -> Sequence[Check]:
+        return [attempt("router", lambda: self.prove_entrance(bindings))]
+
+    def observe(self, bindings: Sequence[Binding]) -> Sequence[RouteState]:
+        return [self._state(binding) for binding in bindings]
+
+    def switch(self, wanted: Sequence[Binding], replaced: Sequence[Binding]) -> None:
+        faults: list[RouteState] = []
+
+        def reached() -> bool:
+            faults[:] = [state for state in self.observe(wanted) if not state.ok]
+            return not faults
+
+        if not wait_for(reached, SETTLE_TIMEOUT, every=0.2):
+            raise Failure(
+                "router_not_admitted",
+                f"{faults[0].alias} does not reach its serves through {self.config.url}.",
+                cause=faults[0].detail,
+                next="A static router is never changed: give each serve the `port` that the router sends to.",
+            )
+
+    def drain(self, backend: Backend, bindings: Sequence[Binding], timeout: float, running: Running) -> int:
+        """New requests cannot be kept away, so this waits for a moment with none."""
+        return await_idle(backend, timeout, running)
+
+    def readmit(self, backend: Backend, bindings: Sequence[Binding]) -> None:
+        self.identify(backend)
+
+    def workers_on(self, ports: Sequence[int]) -> Sequence[Binding]:
+        return []
+
+    def _state(self, binding: Binding) -> RouteState:
+        try:
+            answer = self.list_models([binding])
+            if answer.denied:
+                raise self.denial("api_key", answer)
+            if answer.status >= 500:
+                raise Refused("router_unreachable", f"{self.config.url} answers {answer.status}.")
+        except AnvilError as error:
+            return unobserved([binding], error)[0]
+        listed = answer.models()
+
+        def fault(backend: Backend) -> str | None:
+            # A router that lists no models can be judged only by a routed request.
+            if listed is None or backend.model is None or {binding.alias, backend.model} & set(listed):
+                return None
+            return f"is not behind the router, which lists {', '.join(listed) or 'no model'}"
+
+        return membership(binding, fault)
