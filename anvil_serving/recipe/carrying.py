@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from anvil_serving.recipe.benchmark import WorkloadSettings
 from anvil_serving.recipe.document import read_bytes
 from anvil_serving.recipe.layers import beside
 from anvil_serving.recipe.models import Model, Mount, Patch, Serve
@@ -18,15 +19,20 @@ MAX_BIND = 1 << 20
 MAX_PATCH = 16 << 20
 
 _Value = TypeVar("_Value")
+_PATH_KEYS: dict[type, tuple[str, ...]] = {
+    Secret: ("from_file",),
+    Model: ("path", "cache"),
+    WorkloadSettings: ("dataset",),
+}
 
 
 def located(value: _Value, node: Node) -> _Value:
-    """`value`, which was read from `node`, with each secret's file and each model's folders as absolute paths."""
+    """`value`, which was read from `node`, with its secrets' files, models' folders and datasets as absolute paths."""
     if isinstance(value, dict):
         return {key: located(item, node.nearest((key,))) for key, item in value.items()}  # type: ignore[return-value]
     if not isinstance(value, BaseModel):
         return value
-    paths = ("from_file",) if isinstance(value, Secret) else ("path", "cache") if isinstance(value, Model) else ()
+    paths = _PATH_KEYS.get(type(value), ())
     update = {
         key: str(beside(child, getattr(value, key))) if key in paths else located(getattr(value, key), child)
         for key, child in node.entries.items()

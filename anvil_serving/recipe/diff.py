@@ -31,6 +31,15 @@ def differences(old: Mode, new: Mode) -> list[Difference]:
     return found + _between(_routing(old), _routing(new), "")
 
 
+def serve_changes(old: Mode, new: Mode) -> dict[str, str]:
+    """What a swap would do to each serve: `kept` running, `replaced`, `added` or `removed`."""
+    changes = dict.fromkeys(old.serves, "removed")
+    for name, serve in new.serves.items():
+        before = old.serves.get(name)
+        changes[name] = "added" if before is None else "kept" if before.fingerprint == serve.fingerprint else "replaced"
+    return changes
+
+
 def _between(old: dict[str, str], new: dict[str, str], prefix: str) -> list[Difference]:
     keys = (key for key in {**old, **new} if old.get(key) != new.get(key))
     return [Difference(path=prefix + key, old=old.get(key), new=new.get(key)) for key in keys]

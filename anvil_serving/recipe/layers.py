@@ -150,7 +150,9 @@ def _as_mapping(node: Node, path: KeyPath, problems: list[Problem]) -> Node:
 
 def is_json(path: KeyPath) -> bool:
     """Whether the node at `path` is, or lies in, a value that is passed on as JSON."""
-    return path[:1] == ("serves",) and len(path) > 3 and (path[2] == "flags" or path[2:4] == ("probe", "body"))
+    if path[:1] != ("serves",):
+        return "extra_body" in path
+    return len(path) > 3 and (path[2] == "flags" or path[2:4] == ("probe", "body"))
 
 
 def _pruned(node: Node, path: KeyPath, problems: list[Problem]) -> Node:

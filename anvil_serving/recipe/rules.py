@@ -43,6 +43,8 @@ def broken(recipe: Recipe, root: Node, known: Sequence[Problem], *, require_pins
     found += _port_clashes(recipe)
     if not recipe.serves and ("serves",) not in wrong:
         found.append((("serves",), "a recipe needs a serve; to run none, use `anvil-serving mode rollback --to idle`"))
+    if recipe.preflight.gate and recipe.serves and all(serve.probe != "chat" for serve in recipe.serves.values()):
+        found.append((("preflight", "gate"), "the gate checks serves with `probe: chat`, and there is none: remove it"))
     if recipe.serves and not wrong & {("routes",), ("router",)}:
         names = {name: served_as(serve) for name, serve in recipe.serves.items()}
         found += routing_problems(recipe.router, recipe.routes, names)
@@ -224,11 +226,20 @@ def _network(serve: Serve) -> Findings:
         yield ("container_port",), f"no port is mapped on the host's network: write `port: {serve.container_port}`"
 
 
+def _acceptance(serve: Serve) -> Findings:
+    if not isinstance(serve.probe, str) and not re.fullmatch(r"/[!-~]*", serve.probe.path):
+        yield ("probe", "path"), "must start with / and have no space, such as /health"
+    if serve.expect.concurrency and serve.engine in ("vllm", "openai") and serve.probe not in ("chat", "completions"):
+        cause = "this engine does not publish its admission, and only a serve that streams can have it measured"
+        yield ("expect", "concurrency"), f"{cause}: remove it"
+    for key, texts in serve.expect.log:
+        if "" in texts:
+            yield ("expect", "log", key, texts.index("")), "empty text is in every log: write the text, or remove it"
+
+
 def _settings(serve: Serve) -> Findings:
     if len(set(serve.gpus)) < len(serve.gpus) and serve.gpus != "all":
         yield ("gpus",), "names a GPU twice: keep one"
-    if not isinstance(serve.probe, str) and not re.fullmatch(r"/[!-~]*", serve.probe.path):
-        yield ("probe", "path"), "must start with / and have no space, such as /health"
     if serve.ipc and not re.fullmatch(r"host|private|shareable|none|container:.+", serve.ipc):
         yield ("ipc",), "must be host, private, shareable, none or container:NAME"
     if serve.cpuset and not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", serve.cpuset):
@@ -256,6 +267,7 @@ _RULES: list[Rule] = [
     (_flags_pass_the_shell, {"entrypoint", "command"}),
     (_patches, set()),
     (_network, {"port"}),
+    (_acceptance, {"engine"}),
     (_settings, set()),
 ]
 _PIN_RULES: list[Rule] = [(_pinned_image, {"runtime", "image"}), (_pinned_models, {"model", "models"})]
