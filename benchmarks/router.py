@@ -1,0 +1,183 @@
+"""The built-in router beside HAProxy and no proxy at all, in front of one pacer. Prints the tables of docs/router.md.
+
+    python benchmarks/router.py [--rounds N] [--only latency|scale|memory]
+
+It needs Linux, a C compiler, haproxy and the `test` extra, and takes about three minutes.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from anvil_serving.gateway.remote import Remote
+from anvil_serving.gateway.wire import Change, RouteSpec, ServeSpec
+from anvil_serving.waiting import wait_for
+from tests.rigs.command import Anvil
+from tests.rigs.crowd import Crowd
+from tests.rigs.pacer import Pacer, build_pacer, free_port, listens
+
+TOKENS = 128
+PROMPT = "word " * 128
+
+HAPROXY = """\
+global
+    maxconn 4000
+    nbthread 1
+defaults
+    mode http
+    option http-no-delay
+    http-reuse always
+    timeout connect 5s
+    timeout client 60s
+    timeout server 60s
+listen pacer
+    bind 127.0.0.1:{port}
+    server pacer 127.0.0.1:{pacer}
+"""
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way to reach a pacer."""
+
+    name: str
+    url: str
+    model: str
+    pid: int | None = None
+
+    def cpu_seconds(self):
+        """From the scheduler, which counts nanoseconds where getrusage may count ticks."""
+        tasks = Path(f"/proc/{self.pid}/task").iterdir() if self.pid else ()
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+    def megabytes(self):
+        return psutil.Process(self.pid).memory_info().rss / 1e6
+
+
+@dataclass(frozen=True)
+class Reading:
+    ttft_p50: float
+    ttft_p99: float
+    cpu_us: float
+    completed: int
+
+
+def set_up(stack, binary, **timing):
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    pacer = Pacer.start(binary, **timing)
+    stack.callback(pacer.kill)
+
+    port = free_port()
+    (folder / "haproxy.cfg").write_text(HAPROXY.format(port=port, pacer=pacer.port))
+    # A session of its own, like the router's: the scheduler may share the cores out by session.
+    haproxy = subprocess.Popen(["haproxy", "-db", "-q", "-f", folder / "haproxy.cfg"], start_new_session=True)
+    stack.enter_context(haproxy)
+    stack.callback(haproxy.kill)
+    assert wait_for(lambda: listens(port), 10)
+
+    anvil = Anvil(folder)
+    stack.callback(anvil.close)
+    up = json.loads(anvil("router", "up", "--port", 0, "--json").out)
+    route = RouteSpec("llm.primary", (ServeSpec("primary", "1", pacer.url, "pacer"),))
+    Remote(up["url"], Path(up["token_file"]).read_text().strip()).change(Change(routes=(route,)))
+    return (
+        Way("no proxy", pacer.url, "pacer"),
+        Way("HAProxy", f"http://127.0.0.1:{port}", "pacer", haproxy.pid),
+        Way("built-in", up["url"], "llm.primary", up["pid"]),
+    )
+
+
+def measure(way, clients, waves, tokens=TOKENS):
+    """All clients start at the same instant, which is hardest on a proxy. The first wave is a warm-up."""
+    before = way.cpu_seconds()
+    crowd = Crowd(way.url, way.model, clients, tokens, clients * (waves + 1), PROMPT).run()
+    cpu = way.cpu_seconds() - before
+    timed = sorted(crowd.streams, key=lambda stream: stream.began)[clients:]
+    ttft = [(stream.first_token - stream.began) * 1000 for stream in timed if stream.first_token]
+    cuts = statistics.quantiles(ttft, n=100, method="inclusive")
+    completed = sum(stream.outcome == "complete" for stream in timed)
+    return Reading(cuts[49], cuts[98], cpu * 1e6 / (len(crowd.streams) * tokens), completed)
+
+
+def medians(ways, rounds, *load):
+    """The ways take turns, so that a disturbance falls on all of them."""
+    taken = [[measure(way, *load) for way in ways] for _ in range(rounds)]
+    fields = Reading.__dataclass_fields__
+    return [
+        Reading(*(statistics.median(getattr(r, name) for r in runs) for name in fields))
+        for runs in zip(*taken, strict=True)
+    ]
+
+
+def row(*cells):
+    print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def latency(ways, rounds):
+    alone, crowded = medians(ways, rounds, 1, 15, 4), medians(ways, rounds, 64, 3)
+    header("", "HAProxy", "built-in", "ratio", "target")
+    for label, (direct, *proxies), target in (("1 stream", alone, ""), ("64 streams", crowded, 2)):
+        theirs, ours = (proxy.ttft_p50 - direct.ttft_p50 for proxy in proxies)
+        row(f"added median TTFT at {label}, ms", theirs, ours, ours / theirs, target)
+    _, theirs, ours = (reading.cpu_us for reading in crowded)
+    row("CPU a chunk at 64 streams, µs", theirs, ours, ours / theirs, "1.5")
+
+
+def scale(ways):
+    header("1,000 streams at once", "completed of 2,000", "TTFT p50, ms", "TTFT p99, ms", "CPU a chunk, µs", "MB")
+    for way in ways:
+        reading = measure(way, 1000, 2, 64)
+        cost = (reading.cpu_us, round(way.megabytes())) if way.pid else ("", "")
+        row(way.name, reading.completed, round(reading.ttft_p50), round(reading.ttft_p99), *cost)
+
+
+def memory(way):
+    """Each 1,000 requests come over 64 new connections."""
+    sizes, completed = {}, 0
+    for done in range(1000, 100_001, 1000):
+        completed += Crowd(way.url, way.model, 64, 4, 1000, PROMPT).run().outcomes["complete"]
+        if done in (10_000, 25_000, 50_000, 75_000, 100_000):
+            sizes[f"{done:,}"] = f"{way.megabytes():.1f}"
+    header(f"requests ({completed:,} completed)", *sizes)
+    row("resident MB", *sizes.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=("latency", "scale", "memory"))
+    options = parser.parse_args()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    version = subprocess.run(["haproxy", "-v"], capture_output=True, text=True, check=True).stdout.split()[2]
+    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, HAProxy {version}")
+    with ExitStack() as stack:
+        binary = build_pacer(stack.enter_context(tempfile.TemporaryDirectory()))
+        if options.only in (None, "latency"):
+            latency(set_up(stack, binary, ttft_ms=50, itl_ms=10), options.rounds)
+        if options.only in (None, "scale"):
+            scale(set_up(stack, binary, ttft_ms=50, itl_ms=50))
+        if options.only in (None, "memory"):
+            memory(set_up(stack, binary, ttft_ms=0, itl_ms=0)[-1])
+
+
+if __name__ == "__main__":
+    main()
