@@ -64,6 +64,8 @@ class Neighbour(Value):
     """`network/alias`."""
     pids: tuple[int, ...] = ()
     removes_itself: bool = False
+    restart: str = "no"
+    """Its restart policy, which `start` gives back."""
     home: str | None = None
     """The other home that manages it."""
 

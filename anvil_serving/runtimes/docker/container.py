@@ -107,7 +107,9 @@ class Container:
         from anvil_serving.waiting import wait_for
 
         try:
-            self.daemon.find(f"remove {self.name}", lambda api: api.remove_container(self.id, volumes, force=True), SLOW)
+            self.daemon.find(
+                f"remove {self.name}", lambda api: api.remove_container(self.id, volumes, force=True), SLOW
+            )
         except Rejected as error:
             under_way = error.status == 409
             if not (under_way and wait_for(lambda: self.find(self.daemon, self.id) is None, KILL_DEADLINE, 0.02)):

@@ -51,7 +51,12 @@ _KNOWN: tuple[tuple[str, type[Failure], str, str | None], ...] = (
         "registry_failed",
         None,
     ),
-    (r"containerd.*(unavailable|connect)|transport is closing|shutting down", InfrastructureFailure, "docker_failed", None),
+    (
+        r"containerd.*(unavailable|connect)|transport is closing|shutting down",
+        InfrastructureFailure,
+        "docker_failed",
+        None,
+    ),
 )
 
 

@@ -73,7 +73,9 @@ class Files:
     def _link_target(self, path: str) -> str | None:
         def head(api: "APIClient") -> str | None:
             with request(api, "HEAD", self._archive, path=path) as response:
-                target: str = json.loads(base64.b64decode(response.headers["X-Docker-Container-Path-Stat"]))["linkTarget"]
+                target: str = json.loads(base64.b64decode(response.headers["X-Docker-Container-Path-Stat"]))[
+                    "linkTarget"
+                ]
                 return target
 
         return self._container.daemon.find(f"look at {path} in {self._container.name}", head, SLOW)

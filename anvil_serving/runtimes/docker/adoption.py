@@ -1,0 +1,247 @@
+"""Whether a container that was started by hand runs as its recipe would.
+
+What the recipe says must hold, or the way back would bring another serve. What only the container has, and no recipe
+can say or does not change how it runs, is a warning.
+"""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from anvil_serving.recipe.launch import Rendered
+from anvil_serving.runtimes.disk import on_disk
+from anvil_serving.runtimes.docker import gpus, patches, spec
+from anvil_serving.runtimes.docker.container import Container, variables
+from anvil_serving.runtimes.docker.daemon import Json
+from anvil_serving.runtimes.docker.files import Files, under
+from anvil_serving.runtimes.docker.reference import shorten
+from anvil_serving.runtimes.docker.site import Site
+from anvil_serving.runtimes.protocol import Instance, Neighbour
+from anvil_serving.values import Check
+
+_SECRET_FLAG = re.compile(r"key|token\b|secret|password", re.IGNORECASE)
+
+
+def _unless(*defaults: object) -> Callable[[Any], object]:
+    return lambda value: None if value in defaults else value
+
+
+def _each(show: Callable[[Any], str] = str) -> Callable[[Any], object]:
+    return lambda values: ", ".join(sorted(map(show, values)))
+
+
+# The recipe's key, Docker's, and how to bring two spellings of one value to the same.
+_SETTINGS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
+    ("ipc", "IpcMode", _unless("private", "shareable")),
+    ("shm_size", "ShmSize", _unless(64 << 20)),
+    ("ulimits", "Ulimits", _each(lambda limit: "{Name}={Soft}:{Hard}".format(**limit))),
+    ("extra_hosts", "ExtraHosts", _each(lambda entry: entry.replace("=", ":", 1))),
+    ("cap_add", "CapAdd", _each(lambda name: name.upper().removeprefix("CAP_"))),
+    ("read_only", "ReadonlyRootfs", bool),
+    ("tmpfs", "Tmpfs", lambda mounts: _each(":".join)(mounts.items())),
+    ("init", "Init", bool),
+    ("mem_limit", "Memory", int),
+    ("cpuset", "CpusetCpus", str),
+)
+_BEYOND_RECIPES = {
+    "Privileged": "--privileged",
+    "PidMode": "--pid",
+    "UTSMode": "--uts",
+    "UsernsMode": "--userns",
+    "CapDrop": "--cap-drop",
+    "GroupAdd": "--group-add",
+    "Dns": "--dns",
+    "Sysctls": "--sysctl",
+    "NanoCpus": "--cpus",
+    "CpusetMems": "--cpuset-mems",
+    "Links": "--link",
+}
+
+
+def compare(
+    site: Site, container: Container, neighbour: Neighbour, instance: Instance, secrets: Mapping[str, str]
+) -> list[Check]:
+    image = site.images.named(container.image)
+    defaults = image.config if image else {}
+    launch = spec.launch_of(instance, _weight_paths(container, instance))
+    with on_disk(f"read the settings of {instance.name}"):
+        settings = list(_settings(container, instance, launch, defaults))
+    differences = {
+        "image": _image(site, container, instance),
+        "command": _command(container, launch, defaults),
+        "environment": _environment(container, variables(defaults) | launch.environment | dict(secrets)),
+        "mounts": _mounts(container, instance, launch, defaults),
+        "patches": patches.unpatched(Files(container), instance.serve.patches),
+        "gpus": _gpus(neighbour, instance),
+        "network": _network(container, neighbour, instance),
+        "settings": settings,
+    }
+    checks = [
+        Check(name=f"{container.name}: {about}", ok=not found, detail="; ".join(found) or "as in the recipe")
+        for about, found in ((about, list(found)) for about, found in differences.items())
+    ]
+    if lost := "; ".join(_lost(container, instance)):
+        checks.append(Check(name=f"{container.name}: way back", ok=True, detail=lost, warning=True))
+    return checks
+
+
+def _differ(about: str, running: object, written: object) -> Iterator[str]:
+    if (running or None) != (written or None):
+        yield f"{about} is {running or 'not set'} in the container and {written or 'not set'} in the recipe"
+
+
+def _one_sided(running: Iterable[str], written: Iterable[str]) -> Iterator[str]:
+    running, written = list(running), list(written)
+    for side, extra, other in (("container", running, written), ("recipe", written, running)):
+        if only := [entry for entry in extra if entry not in other]:
+            yield f"only the {side} has {', '.join(only)}"
+
+
+def _image(site: Site, container: Container, instance: Instance) -> Iterator[str]:
+    pinned = site.images.find(str(instance.serve.image))
+    if pinned is None or pinned.id != container.image:
+        yield shorten(f"it runs {container.config['Image']} ({container.image}), not {instance.serve.image}")
+
+
+def _command(container: Container, launch: Rendered, defaults: Json) -> Iterator[str]:
+    if launch.entrypoint is None:
+        written = [*(defaults.get("Entrypoint") or ()), *(launch.argv or defaults.get("Cmd") or ())]
+    else:
+        written = [*launch.entrypoint, *launch.argv]
+    running = [*filter(None, container.config.get("Entrypoint") or ()), *(container.config.get("Cmd") or ())]
+    ran, wrote = _by_flag(running), _by_flag(written)
+    if ran != wrote:
+        yield from _one_sided(map(_shown, ran), map(_shown, wrote))
+        if sorted(map(_shown, ran)) == sorted(map(_shown, wrote)):
+            yield "a script, a secret or the order of the arguments differs"
+
+
+def _by_flag(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """The program, then each flag with its values, by name: neither order nor `--a=b` for `--a b` is a difference."""
+    split = [part for word in words for part in (word.split("=", 1) if re.match(r"--?[\w.-]+=", word) else [word])]
+    starts = [at for at, word in enumerate(split) if at and re.match(r"--?[A-Za-z]", word)]
+    groups = [tuple(split[start:end]) for start, end in pairwise([0, *starts, len(split)])]
+    return groups[:1] + sorted(groups[1:], key=lambda group: group[0])
+
+
+def _shown(group: Sequence[str]) -> str:
+    """The container's own arguments may hold a secret that no recipe has named."""
+    if group and _SECRET_FLAG.search(group[0]):
+        return f"`{group[0]} ...`"
+    return "`" + " ".join("..." if _SECRET_FLAG.search(word) else word for word in group) + "`"
+
+
+def _environment(container: Container, written: Mapping[str, str]) -> Iterator[str]:
+    """By name alone, for the same reason."""
+    running = container.environment
+    names = [[name for name in side if name != gpus.VISIBLE] for side in (running, written)]
+    yield from _one_sided(*names)
+    if changed := [name for name in names[0] if written.get(name, running[name]) != running[name]]:
+        yield f"the value of {', '.join(changed)} differs"
+
+
+def _weight_paths(container: Container, instance: Instance) -> dict[str, str]:
+    """Where the container's own mounts put the weights. Of several places, the one that it was told of."""
+    told = " ".join([*(container.config.get("Cmd") or ()), *container.environment.values()])
+    paths = {}
+    for key, path in instance.weights.items():
+        places = [
+            posixpath.normpath(posixpath.join(mount["Destination"], Path(host).relative_to(source)))
+            for mount in container.mounts
+            for host, source in ((path, mount["Source"]), (_real(path), _real(mount["Source"])))
+            if source and under(host, source)
+        ]
+        paths[key] = next((place for place in places if place in told), next(iter(places), path))
+    return paths
+
+
+def _mounts(container: Container, instance: Instance, launch: Rendered, defaults: Json) -> Iterator[str]:
+    written = {
+        posixpath.normpath(mount.target): _mount(mount.type, mount.source, mount.target, mount.read_only)
+        for mount in launch.volumes
+    }
+    seen_through = _weight_paths(container, instance).values()
+    running = []
+    for mount in container.mounts:
+        target, name = posixpath.normpath(mount["Destination"]), mount.get("Name")
+        anonymous = bool(name and re.fullmatch(r"[0-9a-f]{64}", name)) and f"{name}:" not in written.get(target, "")
+        implied = anonymous and target in map(posixpath.normpath, defaults.get("Volumes") or ())
+        if target in written or not (implied or any(under(path, target) for path in seen_through)):
+            running.append(
+                _mount(mount["Type"], None if anonymous else name or mount["Source"], target, not mount["RW"])
+            )
+    yield from _one_sided(running, written.values())
+
+
+def _mount(kind: str, source: str | None, target: str, read_only: bool) -> str:
+    origin = _real(source) if kind == "bind" and source else source or f"a {kind}"
+    return f"{origin}:{posixpath.normpath(target)}" + (":ro" if read_only else "")
+
+
+def _real(path: str) -> str:
+    return path and posixpath.realpath(path)
+
+
+def _gpus(neighbour: Neighbour, instance: Instance) -> Iterator[str]:
+    running: list[str] = []
+    if neighbour.gpus:
+        from anvil_serving.gpu.inventory import inventory
+
+        host = inventory()
+        asked = [gpu.uuid for gpu in host.gpus] if neighbour.gpus == "all" else neighbour.gpus
+        running = [gpu.uuid if (gpu := host.find(name)) else name for name in asked] or ["all"]
+    yield from _one_sided(running, instance.gpus)
+
+
+def _network(container: Container, neighbour: Neighbour, instance: Instance) -> Iterator[str]:
+    serve = instance.serve
+    joined = [name for name in container.network.get("Networks") or () if name != "bridge"]
+    named = [name for name in (*serve.networks, serve.network_mode) if name and name not in ("bridge", "default")]
+    yield from _one_sided((f"the network {name}" for name in joined), (f"the network {name}" for name in named))
+    aliases = [f"{name}/{alias}" for name, network in serve.networks.items() for alias in network.aliases]
+    yield from _one_sided((), (f"the alias {alias}" for alias in aliases if alias not in neighbour.aliases))
+    if spec.on_host_network(serve):
+        return
+    bindings = spec.port_bindings(instance).items()
+    written = {f"port {outside['HostPort']}:{inside}" for inside, outsides in bindings for outside in outsides}
+    running = {f"port {port}:{inside}" for inside, _, port in container.published()}
+    any_port = {entry.partition(":")[2] for entry in written if entry.startswith("port :")}
+    yield from _one_sided(
+        *(sorted(entry for entry in side if entry.partition(":")[2] not in any_port) for side in (running, written))
+    )
+
+
+def _settings(container: Container, instance: Instance, launch: Rendered, defaults: Json) -> Iterator[str]:
+    running, written = container.host, spec.host_config(instance)
+    for key, name, normal in _SETTINGS:
+        yield from _differ(key, *(side.get(name) and normal(side[name]) for side in (running, written)))
+    yield from _one_sided(*(_devices(side) for side in (running, written)))
+    yield from _one_sided(*(_security_options(side) for side in (running, written)))
+    yield from _differ("user", container.config["User"], instance.serve.user or defaults.get("User"))
+    yield from _differ("working_dir", container.config["WorkingDir"], launch.working_dir or defaults.get("WorkingDir"))
+
+
+def _devices(host: Json) -> list[str]:
+    paths = (device["PathOnHost"] for device in host.get("Devices") or ())
+    return [f"the device {path}" for path in paths if not path.startswith("/dev/nvidia")]
+
+
+def _security_options(host: Json) -> list[str]:
+    """Docker adds `label=disable` by itself, with the host's IPC."""
+    options = (
+        re.sub(r"[=:]true$|(?<=seccomp=)\{.*", "", option, flags=re.DOTALL) for option in host.get("SecurityOpt") or ()
+    )
+    spelt = (re.sub("[=:]", "=", option, count=1) for option in options)
+    return [f"the security_opt {option}" for option in spelt if option != "label=disable"]
+
+
+def _lost(container: Container, instance: Instance) -> Iterator[str]:
+    if beyond := [flag for name, flag in _BEYOND_RECIPES.items() if container.host.get(name)]:
+        yield f"created again from the recipe, it will run without {', '.join(beyond)}"
+    yield from _differ("restart", container.restart, instance.serve.restart)
+    addresses = {address for _, address, port in container.published() if port == instance.port}
+    if addresses and instance.serve.bind not in addresses:
+        yield from _differ("bind", ", ".join(sorted(addresses)), instance.serve.bind)

@@ -1,0 +1,173 @@
+"""From an instance to a created, patched container. All that can fail without starting it fails here."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from anvil_serving.errors import Failure
+from anvil_serving.home import write_atomically
+from anvil_serving.recipe.models import Mount
+from anvil_serving.recipe.resolved import ResolvedServe
+from anvil_serving.runtimes.disk import on_disk
+from anvil_serving.runtimes.docker import gpus, images, patches, spec
+from anvil_serving.runtimes.docker.container import Container, variables
+from anvil_serving.runtimes.docker.daemon import SLOW, Daemon, Json, Rejected
+from anvil_serving.runtimes.docker.files import Files, under
+from anvil_serving.runtimes.docker.images import Image
+from anvil_serving.runtimes.docker.mounts import weight_mounts, with_link_targets
+from anvil_serving.runtimes.docker.site import HOME_LABEL, SECRETS_LABEL, Site
+from anvil_serving.runtimes.protocol import Instance
+from anvil_serving.values import Check, canonical, sha256
+
+GPU_FAILURES = ("no_nvidia_runtime", "nvidia_runtime_failed", "driver_too_old")
+PROVEN_GPUS = "gpus"
+NO_PROGRAM = "/anvil/nothing-to-run"
+
+
+def create(site: Site, instance: Instance, secrets: Mapping[str, str]) -> list[Check]:
+    serve = instance.serve
+    if (image := site.images.find(str(serve.image))) is None:
+        raise images.missing(str(serve.image))
+    make_networks(site, serve)
+    request = _gpu_request(site, instance, image) if instance.gpus else None
+    container = new_container(site.daemon, site.prefix + instance.id, _config(site, instance, image, request, secrets))
+    try:
+        for network in list(serve.networks)[1:]:
+            _connect(container, network, serve.networks[network].aliases)
+        files = Files(container)
+        trials = patches.try_patches(files, serve, site.blob)
+        if changed := patches.changes(serve.name, trials):
+            files.write(changed)
+    except Failure:
+        container.remove(volumes=True)
+        raise
+    site.note_created(instance.id, container.id)
+    return [trial.check(serve.name) for trial in trials]
+
+
+def new_container(daemon: Daemon, name: str, config: Json) -> Container:
+    daemon.call(f"create {name}", lambda api: api.create_container_from_config(config, name), SLOW)
+    if (container := Container.find(daemon, name)) is None:
+        raise Failure("instance_absent", f"{name} was removed as soon as it was created.")
+    return container
+
+
+def make_volumes(site: Site, serve: ResolvedServe) -> None:
+    def make(name: str) -> None:
+        site.daemon.call(f"create the volume {name}", lambda api: api.create_volume(name), SLOW)
+
+    for name in named_volumes(serve):
+        if not has_volume(site, name):
+            make(name)
+
+
+def make_networks(site: Site, serve: ResolvedServe) -> None:
+    def make(name: str) -> None:
+        site.daemon.call(f"create the network {name}", lambda api: api.create_network(name, check_duplicate=True), SLOW)
+
+    for name in named_networks(serve):
+        if not has_network(site, name):
+            make(name)
+
+
+def named_volumes(serve: ResolvedServe) -> list[str]:
+    return [mount.source for mount in serve.volumes if mount.type == "volume" and mount.source]
+
+
+def named_networks(serve: ResolvedServe) -> list[str]:
+    mode = serve.network_mode or "default"
+    return [*serve.networks, *([] if mode in ("default", "bridge", "host", "none") or ":" in mode else [mode])]
+
+
+def has_volume(site: Site, name: str) -> bool:
+    return site.daemon.find(f"inspect the volume {name}", lambda api: api.inspect_volume(name)) is not None
+
+
+def has_network(site: Site, name: str) -> bool:
+    return site.daemon.find(f"inspect the network {name}", lambda api: api.inspect_network(name)) is not None
+
+
+def carried_digest(serve: ResolvedServe, mount: Mount) -> str | None:
+    return serve.files.get(mount.source or "") if mount.type == "bind" and mount.read_only else None
+
+
+def _config(site: Site, instance: Instance, image: Image, request: Json | None, secrets: Mapping[str, str]) -> Json:
+    launch = spec.launch_of(instance)
+    # Where nvidia is the default runtime, a CUDA image's own `all` would hand it every GPU.
+    hidden = {gpus.VISIBLE: "void"} if not instance.gpus and gpus.VISIBLE in variables(image.config) else {}
+    with on_disk(f"prepare the mounts of {instance.name}"):
+        mounts = [found for mount in launch.volumes for found in _mounts_for(site, instance, mount)]
+        by_target = {mount.target: mount for mount in [*weight_mounts(instance.weights), *mounts]}
+        host = spec.host_config(instance, list(by_target.values()), request)
+    return spec.container_config(instance, launch, {**hidden, **launch.environment, **secrets}) | {
+        "Image": image.id,
+        "Labels": instance.serve.labels | _labels(site, instance) | {SECRETS_LABEL: ",".join(secrets)},
+        "HostConfig": host,
+    }
+
+
+def _labels(site: Site, instance: Instance) -> dict[str, str]:
+    return {
+        HOME_LABEL: str(site.home.path),
+        "anvil-serving.instance": instance.id,
+        "anvil-serving.serve": instance.name,
+        "anvil-serving.fingerprint": instance.serve.fingerprint,
+        "anvil-serving.image": str(instance.serve.image),
+    }
+
+
+def _mounts_for(site: Site, instance: Instance, mount: Mount) -> list[Mount]:
+    if digest := carried_digest(instance.serve, mount):
+        copy = site.folder("instances", instance.id, digest.partition(":")[2][:16]) / Path(str(mount.source)).name
+        # Any user in the container may read it, and run it if it is a launcher. The home keeps others out.
+        write_atomically(copy, site.blob(digest), 0o755)
+        return [mount.model_copy(update={"source": str(copy)})]
+    holds_weights = mount.type == "bind" and any(under(str(mount.source), path) for path in instance.weights.values())
+    return with_link_targets(mount) if holds_weights else [mount]
+
+
+def _connect(container: Container, network: str, aliases: Sequence[str]) -> None:
+    container.daemon.call(
+        f"connect {container.name} to {network}",
+        lambda api: api.connect_container_to_network(container.id, network, aliases=list(aliases)),
+    )
+
+
+def _gpu_request(site: Site, instance: Instance, image: Image) -> Json:
+    """The kind of request that this host takes. It is remembered, since a way back creates during the outage."""
+    name = f"{PROVEN_GPUS}/{sha256(canonical([image.id, instance.gpus]).encode())[-16:]}.json"
+    if known := site.read(name):
+        return dict(known["request"])
+    failures = []
+    for request in gpus.requests_for(instance.gpus, site.daemon.call("describe Docker", lambda api: api.info())):
+        if failure := _refusal(site, instance, image, request):
+            failures.append(failure)
+            continue
+        site.write(name, {"request": request})
+        return request
+    raise failures[0]
+
+
+def _refusal(site: Site, instance: Instance, image: Image, request: Json) -> Failure | None:
+    """Docker judges a GPU request only at start, which is too late. So start a container that has no program.
+
+    It bears the instance's name, so that whoever undoes an interrupted `create` removes it.
+    """
+    config = {
+        "Image": image.id,
+        "Entrypoint": [NO_PROGRAM],
+        "Env": [f"{name}={value}" for name, value in spec.launch_of(instance).environment.items()],
+        "Labels": _labels(site, instance),
+        "HostConfig": {"DeviceRequests": [request], "NetworkMode": "none"},
+    }
+    trial = new_container(site.daemon, site.prefix + instance.id, config)
+    try:
+        trial.start()
+    except Failure as failure:
+        if failure.code in GPU_FAILURES:
+            failure.message = f"Docker cannot give {instance.name} its GPUs."
+            return failure
+        if not (failure.code == "cannot_run" or isinstance(failure, Rejected)):
+            raise
+    finally:
+        trial.remove(volumes=True)
+    return None

@@ -1,0 +1,89 @@
+"""Whether a serve's container could be created, found out without changing anything."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from anvil_serving.errors import AnvilError, Failure
+from anvil_serving.recipe.models import Mount
+from anvil_serving.runtimes.docker import creation, spec
+from anvil_serving.runtimes.docker.files import under
+from anvil_serving.runtimes.docker.reference import is_image_id, shorten
+from anvil_serving.runtimes.docker.site import Site
+from anvil_serving.runtimes.protocol import Instance
+from anvil_serving.values import Check, sha256
+
+Finding = tuple[str, bool | None, str]
+"""What it is about, whether it holds (None: it will be made to), and the detail."""
+
+
+def prove(site: Site, instance: Instance, *, offline: bool) -> list[Check]:
+    findings = list(_on_the_host(site, instance))
+    try:
+        findings = [_image(site, instance, offline), *findings, *_in_docker(site, instance, offline)]
+    except Failure as error:
+        findings.insert(0, ("docker", False, " ".join(filter(None, [error.cause or error.message, error.next]))))
+    return [
+        Check(name=f"{instance.name}: {about}", ok=holds is not False, detail=detail, warning=holds is None)
+        for about, holds, detail in findings
+    ]
+
+
+def _image(site: Site, instance: Instance, offline: bool) -> Finding:
+    pin = str(instance.serve.image)
+    if site.images.find(pin):
+        return "image", True, f"{shorten(pin)} is on this host"
+    if is_image_id(pin):
+        return "image", False, f"{shorten(pin)} is not on this host, and an image id cannot be pulled"
+    if offline:
+        return "image", False, f"{shorten(pin)} is no longer on this host: docker pull {pin}"
+    return "image", True, f"{shorten(pin)} will be pulled before anything stops"
+
+
+def _in_docker(site: Site, instance: Instance, offline: bool) -> Iterator[Finding]:
+    for name in creation.named_volumes(instance.serve):
+        if creation.has_volume(site, name):
+            yield f"volume {name}", True, "it exists"
+        else:
+            yield (
+                f"volume {name}",
+                *((False, "it no longer exists") if offline else (None, "it will be created, empty")),
+            )
+    for name in creation.named_networks(instance.serve):
+        if not creation.has_network(site, name):
+            yield f"network {name}", None, "it does not exist, and will be created"
+
+
+def _on_the_host(site: Site, instance: Instance) -> Iterator[Finding]:
+    serve = instance.serve
+    for mount in spec.launch_of(instance).volumes:
+        if _is_own_bind(instance, mount):
+            yield _exists(f"volume {mount.target}", Path(str(mount.source)))
+    for device in serve.devices:
+        if device.startswith("/"):
+            yield _exists(f"device {device}", Path(device.partition(":")[0]))
+    for profile in filter(None, map(spec.seccomp_profile, serve.security_opt)):
+        yield _exists("security_opt", profile)
+    for path, digest in serve.files.items():
+        if not _is_kept(site, digest):
+            yield f"file {path}", False, f"its content ({digest}) is not in the ledger"
+
+
+def _is_own_bind(instance: Instance, mount: Mount) -> bool:
+    """Weights may not have been fetched yet, and a carried file no longer needs its original."""
+    weights = any(under(str(mount.source), path) for path in instance.weights.values())
+    return mount.type == "bind" and not weights and not creation.carried_digest(instance.serve, mount)
+
+
+def _exists(about: str, path: Path) -> Finding:
+    try:
+        found = path.exists()
+    except PermissionError:
+        return about, None, f"you may not look at {path}, though Docker may"
+    return about, found, f"{path} exists" if found else f"{path} does not exist: create it, or correct the path"
+
+
+def _is_kept(site: Site, digest: str) -> bool:
+    with suppress(KeyError, AnvilError):
+        return sha256(site.blob(digest)) == digest
+    return False

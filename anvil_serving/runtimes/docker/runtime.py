@@ -1,0 +1,196 @@
+"""The runtime protocol, for Docker."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from anvil_serving.errors import AnvilError, Failure, InfrastructureFailure
+from anvil_serving.home import Home
+from anvil_serving.progress import Progress
+from anvil_serving.recipe.resolved import ResolvedServe
+from anvil_serving.runtimes import logs
+from anvil_serving.runtimes.deadline import Overdue, within
+from anvil_serving.runtimes.docker import creation, patches, proof, spec
+from anvil_serving.runtimes.docker.container import Container, stuck
+from anvil_serving.runtimes.docker.daemon import Unanswered
+from anvil_serving.runtimes.docker.files import Files
+from anvil_serving.runtimes.docker.reference import Reference, is_image_id, shorten
+from anvil_serving.runtimes.docker.site import HOME_LABEL, SECRETS_LABEL, Site
+from anvil_serving.runtimes.protocol import Download, Instance, Status
+from anvil_serving.values import Check
+
+_SIZE_DEADLINE = 3.0
+
+
+class DockerRuntime:
+    def __init__(self, home: Home, blob: Callable[[str], bytes]) -> None:
+        self._site = Site(home, blob)
+        self._starting: set[str] = set()
+
+    def prove(self, instance: Instance, *, offline: bool) -> Sequence[Check]:
+        return proof.prove(self._site, instance, offline=offline)
+
+    def downloads(self, serve: ResolvedServe) -> Sequence[Download]:
+        pin = str(serve.image)
+        with suppress(Failure):  # `prove` reports a daemon that cannot be reached.
+            if not is_image_id(pin) and self._site.images.find(pin) is None:
+                return [Download(name=shorten(pin), size=self._size(pin))]
+        return ()
+
+    def fetch(self, serve: ResolvedServe, progress: Progress) -> None:
+        self._site.images.obtain(str(serve.image), progress)
+        creation.make_volumes(self._site, serve)
+
+    def create(self, instance: Instance, secrets: Mapping[str, str]) -> Sequence[Check]:
+        self._site.folder()
+        container = self._site.find(instance)
+        if container and container.status.state == "running" and self._site.is_as_created(instance, container):
+            return ()
+        self._remove(instance, container)
+        with _blanked(secrets):
+            return creation.create(self._site, instance, secrets)
+
+    def start(self, instance: Instance, secrets: Mapping[str, str]) -> None:
+        container = self._site.find(instance)
+        if container and container.status.state == "running":
+            return
+        if container is None or not self._site.is_as_created(instance, container):
+            why = "it is not the container that was created for it" if container else "its container is gone"
+            raise Failure("instance_absent", f"{instance.id} cannot be started: {why}.")
+        container.set_restart("no")
+        try:
+            with _blanked(secrets):
+                container.start()
+        except Failure as failure:
+            if failure.code in creation.GPU_FAILURES:
+                self._site.forget(creation.PROVEN_GPUS)
+            raise
+        self._starting.add(instance.id)
+
+    def status(self, instance: Instance) -> Status:
+        container = self._site.find(instance)
+        if container is None:
+            return Status(state="absent")
+        status = container.status
+        if status.state == "exited" and instance.id in self._starting:
+            self._starting.discard(instance.id)
+            if container.outlived_its_daemon():
+                raise InfrastructureFailure("docker_restarted", f"Docker was restarted while {instance.name} started.")
+        return status
+
+    def pids(self, instance: Instance) -> Sequence[int]:
+        container = self._site.find(instance)
+        return container.pids() if container else ()
+
+    def activity(self, instance: Instance) -> float:
+        container = self._site.find(instance)
+        return container.busy_seconds() if container else 0.0
+
+    def log(self, instance: Instance, tail: int | None = None) -> str:
+        container = self._site.find(instance)
+        if container and (output := b"".join(container.output(tail))):
+            return _blanker(container, instance.serve).text(output)
+        vanishing = container is None or container.host.get("AutoRemove")
+        return logs.read_saved(self._site.home, instance.id, tail) if vanishing else ""
+
+    def settle(self, instance: Instance) -> None:
+        self._site.folder()
+        self._starting.discard(instance.id)
+        if container := self._site.find(instance):
+            container.set_restart(instance.serve.restart)
+
+    def stop(self, instance: Instance) -> None:
+        self._starting.discard(instance.id)
+        with _or_stuck(instance.id):
+            if container := self._site.find(instance):
+                self._stop(container, instance.id, instance.serve)
+
+    def remove(self, instance: Instance) -> None:
+        self._starting.discard(instance.id)
+        with _or_stuck(instance.id):
+            container = self._site.find(instance)
+        self._remove(instance, container)
+
+    def discard(self, instance_id: str) -> None:
+        if container := self._site.named(instance_id):
+            self._retire(container, instance_id, None)
+        self._site.forget(f"instances/{instance_id}")
+
+    def drift(self, instance: Instance) -> Sequence[str]:
+        container = self._site.find(instance)
+        if container is None:
+            return ()
+        if not self._site.is_as_created(instance, container):
+            return [f"the container {container.name} was replaced by hand"]
+        return patches.unpatched(Files(container), instance.serve.patches)
+
+    def instances(self) -> Sequence[str]:
+        site = self._site
+        if not site.used:
+            return ()
+        label = {"label": f"{HOME_LABEL}={site.home.path}"}
+        listed = site.daemon.call("list containers", lambda api: api.containers(all=True, filters=label))
+        names = (name.removeprefix("/") for container in listed for name in container["Names"])
+        return sorted(name.removeprefix(site.prefix) for name in names if name.startswith(site.prefix))
+
+    def retain(self, serves: Sequence[ResolvedServe]) -> Sequence[str]:
+        pins = [serve.image for serve in serves if serve.image]
+        if not pins and not self._site.used:
+            return ()
+        self._site.folder()
+        return self._site.images.retain(pins)
+
+    def _size(self, pin: str) -> int | None:
+        from anvil_serving.runtimes.docker.registry import Registry
+
+        with suppress(Overdue, AnvilError):
+            return within(_SIZE_DEADLINE, lambda: Registry(Reference.parse(pin), self._site.daemon).manifest().size)
+        return None
+
+    def _remove(self, instance: Instance, container: Container | None) -> None:
+        if container:
+            self._retire(container, instance.id, instance.serve)
+        self._site.forget(f"instances/{instance.id}")
+
+    def _retire(self, container: Container, instance_id: str, serve: ResolvedServe | None) -> None:
+        with _or_stuck(instance_id):
+            self._stop(container, instance_id, serve)
+        if not container.host.get("AutoRemove"):
+            self._save_log(container, instance_id, serve)
+        # The anonymous volumes of a container that was started by hand are its owner's.
+        container.remove(volumes=container.labels.get(HOME_LABEL) == str(self._site.home.path))
+
+    def _stop(self, container: Container, instance_id: str, serve: ResolvedServe | None) -> None:
+        if container.host.get("AutoRemove"):
+            self._save_log(container, instance_id, serve)
+        container.set_restart("no")  # Or `always` would bring it back with the daemon.
+        container.stop(serve.stop_grace_period if serve else container.config.get("StopTimeout") or 10)
+
+    def _save_log(self, container: Container, instance_id: str, serve: ResolvedServe | None) -> None:
+        if container.status.state != "created":
+            logs.save(self._site.home, instance_id, container.output(), _blanker(container, serve))
+
+
+def _blanker(container: Container, serve: ResolvedServe | None) -> logs.Blanker:
+    """The values come from the container itself, so they are known whatever the operator's shell holds now."""
+    names = {*container.labels.get(SECRETS_LABEL, "").split(","), *(spec.secret_names(serve) if serve else ())}
+    values = [value for name, value in container.environment.items() if name in names]
+    return logs.Blanker([*values, *(logs.api_key_of(serve) if serve else ())])
+
+
+@contextmanager
+def _blanked(secrets: Mapping[str, str]) -> Iterator[None]:
+    """The daemon quotes a variable that it does not like."""
+    try:
+        yield
+    except AnvilError as error:
+        error.cause = error.cause and logs.Blanker(secrets.values()).text(error.cause.encode(errors="replace"))
+        raise error from None
+
+
+@contextmanager
+def _or_stuck(name: str) -> Iterator[None]:
+    """The daemon holds the lock of a container that will not die, so even looking at it hangs."""
+    try:
+        yield
+    except Unanswered as error:
+        raise stuck(name, error.cause) from error
