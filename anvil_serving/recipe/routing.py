@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from anvil_serving.recipe.scalars import Duration, Secret
+from anvil_serving.recipe.nodes import suggestion
+from anvil_serving.recipe.scalars import AnyCase, Count, Duration, Secret, Text, Texts
 from anvil_serving.values import Value
 
 
@@ -20,19 +20,19 @@ def _base_url(url: str) -> str:
 class Route(Value):
     """A model alias, and the serves behind it."""
 
-    serves: tuple[str, ...] = Field(min_length=1, description="The serves that answer for this alias.")
-    balance: Literal["least", "prefix"] = Field(
+    serves: Texts = Field(min_length=1, description="The serves that answer for this alias.")
+    balance: Annotated[Literal["least", "prefix"], AnyCase] = Field(
         "least",
         description="`least`: the serve with the fewest requests in flight. `prefix`: one serve a conversation.",
     )
-    concurrency: int | None = Field(
-        None, ge=1, description="Requests in flight on each serve. Default: its effective admission, where known."
+    concurrency: Count | None = Field(
+        None, description="Requests in flight on each serve. Default: its effective admission, where known."
     )
     queue: int = Field(256, ge=0, description="Requests that may wait for a free serve before the router answers 429.")
     drain: Duration = Field(30, description="How long a swap waits for streams under way.")
     hold: Duration = Field(0, description="How long new requests wait during an interruption before they get 503.")
-    fallback: str | None = Field(None, description="The serve that takes this alias's traffic during an interruption.")
-    backend: str | None = Field(
+    fallback: Text | None = Field(None, description="The serve that takes this alias's traffic during an interruption.")
+    backend: Text | None = Field(
         None, description="HAProxy only: this route's backend. Default: the router's `backend`."
     )
 
@@ -40,7 +40,7 @@ class Route(Value):
 class Router(Value):
     """The router in front of the serves."""
 
-    kind: Literal["builtin", "smg", "sglang", "haproxy", "static"] = Field(
+    kind: Annotated[Literal["builtin", "smg", "sglang", "haproxy", "static"], AnyCase] = Field(
         "builtin",
         description="Which router it is. `static` is any router that is never changed, only verified through.",
     )
@@ -50,7 +50,7 @@ class Router(Value):
     socket: str | None = Field(
         None, description="HAProxy only: its `stats socket` with `level admin`, as an absolute path or `host:port`."
     )
-    backend: str | None = Field(None, description="HAProxy only: the backend that the serves are added to.")
+    backend: Text | None = Field(None, description="HAProxy only: the backend that the serves are added to.")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,6 @@ _KINDS = {
 # Also keeps a name from ending one command on HAProxy's admin socket and starting another.
 _HAPROXY_NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _TCP_ADDRESS = re.compile(r"[^/\s]+:\d{1,5}")
-_ALIAS = re.compile(r"[^\x00-\x1f\x7f]{1,256}")
 
 Problem = tuple[tuple[str | int, ...], str]
 
@@ -96,8 +95,6 @@ def routing_problems(
 
 def _route_problems(alias: str, route: Route, served_as: Mapping[str, str | None]) -> Iterator[Problem]:
     at = ("routes", alias)
-    if not _ALIAS.fullmatch(alias) or alias != alias.strip():
-        yield at, "an alias is one line of at most 256 characters, with no space at either end"
     for index, name in enumerate(route.serves):
         if name not in served_as:
             yield (*at, "serves", index), _no_such_serve(name, served_as)
@@ -110,9 +107,7 @@ def _route_problems(alias: str, route: Route, served_as: Mapping[str, str | None
 
 
 def _no_such_serve(name: str, serves: Mapping[str, object]) -> str:
-    near = get_close_matches(name.lower(), list(serves), n=1)
-    advice = f"did you mean {near[0]}?" if near else f"the serves are {', '.join(serves) or 'none'}"
-    return f"there is no serve named {name}: {advice}"
+    return f"there is no serve named {name}; {suggestion(name, serves)}"
 
 
 def _url_problems(url: str) -> Iterator[Problem]:

@@ -120,10 +120,9 @@ class HaproxyRouter(ForeignRouter):
         present = sorted(self._servers_of(backend, [binding]), key=lambda server: not server.live)
         name = str(present[0]) if present else f"{self._pool(binding)}/{self._name(backend)}"
         if not present:
-            # The first check of a new server comes after `fastinter`, and a swap waits for it.
-            self.socket.order(
-                f"add server {name} {Place.of(backend.url)} check fastinter 250", "New server registered."
-            )
+            # A swap waits for the first check, which comes after `downinter`, since a new server starts out down.
+            server = f"{name} {Place.of(backend.url)} check downinter 250"
+            self.socket.order(f"add server {server}", "New server registered.")
         if not present or present[0].name.startswith(self._prefix):
             self.socket.order(f"enable health {name}")
             self.socket.order(f"set maxconn server {name} {binding.route.concurrency or 0}")
