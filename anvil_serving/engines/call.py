@@ -37,14 +37,16 @@ Fault = Literal["connection", "deadline", "cancelled", "size"]
 class Reply:
     status: int | None
     """None if no headers came."""
-    text: str
-    """The body as far as it came, with the request's key blanked."""
+    text: str = field(repr=False)
+    """The body as far as it came. It may hold a secret."""
     seconds: float
     headers: Mapping[str, str] = field(default_factory=dict)
     """By lower-case name."""
     fault: Fault | None = None
     """Why the reply is not whole."""
     trouble: str = ""
+    key: str | None = field(default=None, repr=False)
+    """The request's key, which `describe` and `quote` blank."""
 
     @property
     def ok(self) -> bool:
@@ -59,7 +61,11 @@ class Reply:
     def describe(self) -> str:
         if self.fault:
             return self.trouble
-        return f"HTTP {self.status}" + (f": {excerpt(error_message(self.text), 300)}" if self.text.strip() else "")
+        message = excerpt(blanked(error_message(self.text), self.key), 300)
+        return f"HTTP {self.status}: {message}" if message else f"HTTP {self.status}"
+
+    def quote(self) -> str:
+        return repr(excerpt(blanked(self.text, self.key)))
 
 
 def excerpt(text: str, limit: int = 120) -> str:
@@ -98,7 +104,8 @@ class Call:
         listener: Callable[[bytes], None] | None = None,
     ) -> None:
         self.began = time.monotonic()
-        self._url, self._key, self._timeout, self._listener = url, api_key, timeout, listener
+        self.connected = False
+        self._url, self._key, self.timeout, self._listener = url, api_key, timeout, listener
         self._body = None if body is None else json.dumps(body).encode()
         self._status: int | None = None
         self._headers: dict[str, str] = {}
@@ -131,19 +138,19 @@ class Call:
         return self.wait() if self.over else self._end("cancelled", "the client hung up")
 
     def _left(self) -> float:
-        return max(0.0, self.began + self._timeout - time.monotonic())
+        return max(0.0, self.began + self.timeout - time.monotonic())
 
     def _late(self) -> str:
         what = "no answer" if self._status is None else f"HTTP {self._status}, but no whole body"
-        return f"{what} within {format_duration(self._timeout)}"
+        return f"{what} within {format_duration(self.timeout)}"
 
     def _end(self, fault: Fault | None, trouble: str = "") -> Reply:
         """The first ending is the one that counts."""
         with self._lock:
             if self._reply is None:
-                text = blanked(self._content.decode(errors="replace"), self._key)
+                text, trouble = self._content.decode(errors="replace"), blanked(trouble, self._key)
                 seconds = time.monotonic() - self.began
-                self._reply = Reply(self._status, text, seconds, self._headers, fault, blanked(trouble, self._key))
+                self._reply = Reply(self._status, text, seconds, self._headers, fault, trouble, self._key)
                 if self._socket:
                     with suppress(OSError):
                         self._socket.shutdown(socket.SHUT_RDWR)
@@ -168,7 +175,7 @@ class Call:
             return
         parts = urlsplit(self._url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.netloc, timeout=self._timeout + 1)
+        connection = kind(parts.netloc, timeout=self.timeout + 1)
         headers = {"Content-Type": "application/json"} if self._body else {}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
@@ -177,7 +184,7 @@ class Call:
             with self._lock:
                 if self._reply:
                     return
-                self._socket = connection.sock
+                self._socket, self.connected = connection.sock, True
             target = parts.path + (f"?{parts.query}" if parts.query else "")
             # A server may refuse a long request before it has read it; its answer is still there to read.
             with suppress(BrokenPipeError, ConnectionResetError):

@@ -96,7 +96,7 @@ _KNOWN = (
         (
             r"No available memory for the cache blocks",
             r"larger than the (?:available KV cache memory|maximum number of tokens that can be stored in KV cache)",
-            r"(?:Free|Available) memory on .* on startup is less than desired",
+            r"(?:Free|Available) memory on .* on startup is less than",
             r"Error: Not enough (?:GPU )?memory",
             r"leave no GPU memory for the KV cache|state cache is too small to serve",
             r"failed to allocate (?:buffer for kv cache|\w+ buffer of size)",

@@ -98,7 +98,7 @@ class SGLang(OpenAI):
             slots = each * int(cap[2])
             total = f"{each} requests of {cap[2]} state slots need {slots}"
             # With DP attention the flag is divided among the workers; replicas each get the whole.
-            shared = re.search(r"enable_dp_attention'?(?:=|: )True", log)
+            shared = re.search(r"enable_dp_attention'?(?:=|: )True|attn_dp_size'?(?:=|: )(?:[2-9]|\d\d)", log)
             flag = f"--max-mamba-cache-size {slots * workers if shared else slots}"
             return f"{total}{f' on each of {workers} workers' if workers > 1 else ''}: set {flag}"
         if facts.reason and re.match(_KV_CAP, facts.reason):

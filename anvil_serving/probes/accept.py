@@ -54,7 +54,7 @@ def listed(endpoint: Endpoint, probe: Probe, timeout: float) -> Listing:
         return _not_listed("/v1/models", reply)
     models = reply.parsed(ModelList)
     if models is None:
-        return Listing("wrong", f"/v1/models gave no list of models: {excerpt(reply.text)!r}")
+        return Listing("wrong", f"/v1/models gave no list of models: {reply.quote()}")
     if not models.data:
         return Listing("loading", "/v1/models lists no model")
     if not any(endpoint.model in (model.id, *(model.aliases or ())) for model in models.data):
@@ -96,8 +96,8 @@ def accept(endpoint: Endpoint, probe: Probe, timeout: float) -> Acceptance:
         ok = reply.status == probe.status and not reply.fault
         detail = f"{probe.path} answered {probe.status}" if ok else f"{probe.path}: {reply.describe()}"
     elif probe == "embeddings":
-        body = {"model": endpoint.model, "input": "Hello."}
-        reply = request(f"{endpoint.url}/v1/embeddings", endpoint.api_key, timeout, body)
+        question = {"model": endpoint.model, "input": "Hello."}
+        reply = request(f"{endpoint.url}/v1/embeddings", endpoint.api_key, timeout, question)
         ok, detail = _judge_embedding(reply)
     else:
         path, body = completion_request(endpoint, probe, "Say hello." if probe == "chat" else "1, 2, 3,", _TOKENS)
@@ -146,5 +146,5 @@ def _judge_embedding(reply: Reply) -> tuple[bool, str]:
     found = reply.parsed(_Embeddings)
     vector = found.data[0].embedding if found and found.data else ()
     if not 0 < sum(map(abs, vector)) < float("inf"):
-        return False, f"no usable embedding in {excerpt(reply.text)!r}"
+        return False, f"no usable embedding in {reply.quote()}"
     return True, f"returned an embedding of {len(vector)} numbers"

@@ -13,8 +13,8 @@ from anvil_serving.probes.answer import Answer, Events
 from anvil_serving.probes.endpoint import Endpoint
 from anvil_serving.waiting import wait_for
 
-_PROMPT = "{number}. Count from 1 to 2000, with one number on each line. Leave none out.\n1\n2\n3\n"
-_PROMPT_TOKENS = 128
+ENDLESS = "{number}. Count from 1 to 2000, with one number on each line. Leave none out.\n1\n2\n3\n"
+ENDLESS_TOKENS = 128
 _LENGTHS = (512, 2048, 16384)
 # The rest are queued once those under way have run this long, and this far, since the last one joined them.
 _SETTLE_S = 1.5
@@ -38,7 +38,7 @@ def measure_admission(
     deadline = time.monotonic() + timeout
     best = None
     for length in _LENGTHS:
-        tokens = min(length, max(context - _PROMPT_TOKENS, 16)) if context else length
+        tokens = min(length, max(context - ENDLESS_TOKENS, 16)) if context else length
         found = _round(endpoint, streams, probe, tokens, deadline - time.monotonic())
         if best is None or found.peak >= best.peak:
             best = found
@@ -55,11 +55,11 @@ def _round(endpoint: Endpoint, streams: int, probe: str, tokens: int, timeout: f
     with ExitStack() as stack:
         calls = []
         for number, reader in enumerate(readers, 1):
-            path, body = completion_request(endpoint, probe, _PROMPT.format(number=number), tokens)
+            path, body = completion_request(endpoint, probe, ENDLESS.format(number=number), tokens)
             call = Call(endpoint.url + path, endpoint.api_key, timeout, {**body, **extra}, reader.feed)
             calls.append(stack.enter_context(call))
-        wait_for(lambda: _settled(answers) or all(call.over for call in calls), timeout, every=0.02)
-        settled = _settled(answers)
+        wait_for(lambda: is_settled(answers) or all(call.over for call in calls), timeout, every=0.02)
+        settled = is_settled(answers)
         replies = [call.hang_up() for call in calls]
     failures = [
         answer.problem or reply.describe()
@@ -67,12 +67,12 @@ def _round(endpoint: Endpoint, streams: int, probe: str, tokens: int, timeout: f
         if answer.problem or not (reply.ok or reply.fault == "cancelled")
     ]
     problem = blanked(f"{len(failures)} failed: {failures[0]}", endpoint.api_key) if failures else None
-    peak = max(_peak(answers), any(answer.token_times for answer in answers))
-    return Measured(streams, int(peak), settled, problem)
+    return Measured(streams, peak_of(answers), settled, problem)
 
 
-def _settled(answers: Sequence[Answer]) -> bool:
-    if _peak(answers) == len(answers):
+def is_settled(answers: Sequence[Answer]) -> bool:
+    """Whether all run, or the rest have been seen to wait."""
+    if peak_of(answers) == len(answers):
         return True
     running = [answer.token_times for answer in answers if answer.token_times and not answer.finish]
     if not running or any(answer.finish for answer in answers):
@@ -84,7 +84,8 @@ def _settled(answers: Sequence[Answer]) -> bool:
     )
 
 
-def _peak(answers: Sequence[Answer]) -> int:
+def peak_of(answers: Sequence[Answer]) -> int:
+    """The most that produced tokens at once."""
     edges = []
     for answer in answers:
         if answer.token_times:
@@ -92,4 +93,5 @@ def _peak(answers: Sequence[Answer]) -> int:
             # A stream's end can be read after the start of the one that took its slot, so only its first half counts.
             last = (first + last) / 2 if answer.finish else last
             edges += [(first, 1), (last, -1)] if last > first else []
-    return max(accumulate(step for _, step in sorted(edges)), default=0)
+    alone = int(any(answer.token_times for answer in answers))
+    return max(accumulate(step for _, step in sorted(edges)), default=alone)

@@ -37,9 +37,18 @@ class _Choice(Wire):
     finish_reason: str | None = None
 
 
+class _PromptDetails(Wire):
+    cached_tokens: int | None = None
+
+
 class Usage(Wire):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
 class _Completion(Wire):

@@ -1,0 +1,55 @@
+"""The server that `--url` names."""
+
+import os
+from urllib.parse import urlsplit
+
+from anvil_serving.engines.call import excerpt
+from anvil_serving.engines.openai import listed_models
+from anvil_serving.engines.table import detect_engine
+from anvil_serving.errors import InvalidInput
+from anvil_serving.probes.endpoint import Endpoint
+
+
+def endpoint_at(url: str, model: str | None, api_key_env: str | None) -> Endpoint:
+    """With no `model`, the server must list exactly one."""
+    base, key = base_url(url), _key(api_key_env)
+    if not model:
+        names = [listed.id for listed in listed_models(base, key)]
+        if len(names) != 1:
+            cause = f"it lists {excerpt(', '.join(names), 300)}" if names else f"{base}/v1/models gave no model"
+            raise InvalidInput("model_needed", "--url needs --model here.", cause=cause)
+        model = names[0]
+    return Endpoint(base, model, key, detect_engine(base, key))
+
+
+def base_url(url: str) -> str:
+    """The URL is never quoted back, since it may hold a password."""
+    example = "Write it as http://127.0.0.1:8000, with or without /v1."
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or len(url.split()) != 1 or not url.isascii():
+        raise InvalidInput("url_invalid", "--url is not an http or https address.", next=example)
+    if "@" in parts.netloc or parts.query:
+        raise InvalidInput(
+            "url_invalid",
+            "--url has a password or a query, which would be kept in the result.",
+            next="Put the key in a variable, and name that with --api-key-env.",
+        )
+    path = parts.path.rstrip("/").removesuffix("/v1/chat/completions").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def _key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    if key := os.environ.get(variable, "").strip():
+        return key
+    # The name is not quoted: people give the key itself here by mistake.
+    raise InvalidInput(
+        "secret_missing",
+        "The variable that --api-key-env names is not set.",
+        next="Export the key, and give the variable's name.",
+    )
