@@ -22,7 +22,7 @@ MAX_CONCURRENCY = 65_536
 MAX_RATE = 100_000
 
 _OBJECTIVE = re.compile(r"(\w+)\.(\w+)<=?(.*[a-z])")
-_OWN_KEYS = {"model", "messages", "prompt", "stream", "n"}
+_OWN_KEYS = {"model", "messages", "prompt", "stream", "n", "max_tokens", "max_completion_tokens"}
 
 
 @dataclass(frozen=True)

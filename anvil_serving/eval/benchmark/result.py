@@ -31,6 +31,7 @@ class Qualification(Part):
     status: Literal["passed", "failed", "not run"] = "not run"
     passed: tuple[str, ...] = ()
     failed: tuple[str, ...] = ()
+    failed_before: tuple[str, ...] = Field((), description="Checks that failed once, and passed when run again.")
     evidence: tuple[str, ...] = Field((), description="The hashes of the preflight results behind the verdict.")
 
 

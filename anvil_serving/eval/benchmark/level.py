@@ -1,0 +1,135 @@
+"""From what the generator measured to a run, and from runs to a level."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median
+
+from anvil_serving.engines.metrics import OUTPUT_TOKENS, WAITING
+from anvil_serving.eval.benchmark.calibration import explain
+from anvil_serving.eval.benchmark.generator import Outcome
+from anvil_serving.eval.benchmark.host import clock_of
+from anvil_serving.eval.benchmark.job import Job, Row, Tally
+from anvil_serving.eval.benchmark.metrics import counted_ms, distribution, summarise, window_us
+from anvil_serving.eval.benchmark.result import Client, Level, Measured, Metrics, Records, Run, Spread, Workload
+from anvil_serving.eval.benchmark.slo import judge
+from anvil_serving.eval.benchmark.telemetry import Sample, telemetry_of
+
+LENGTH_TOLERANCE = 0.02
+
+_BUSY = 0.9
+_LATENCY_SHARE = 0.05
+_IDLE_SHARE = 0.02
+_TIMER_NOISE_MS = 2.0
+
+
+def run_of(job: Job, outcome: Outcome, samples: Sequence[Sample], api_key: str | None) -> Run:
+    tally = outcome.tally
+    records = Records.model_validate(dict(zip(Row._fields, zip(*outcome.rows, strict=True), strict=True)))
+    gaps = tuple(sorted(tally.gaps_us.items()))
+    metrics = summarise([records], gaps)
+    telemetry = telemetry_of(samples, tally.start.monotonic_ns, window_us(records))
+    energy = _total([gpu.energy_j for gpu in telemetry.gpus])
+    return Run(
+        **dict(metrics),
+        energy_j=energy,
+        joules_per_token=_per_token(energy, metrics),
+        client=client_of(job, tally, records, metrics),
+        clock=clock_of(tally),
+        errors={kind: explain(message, api_key) for kind, message in tally.errors.items()},
+        telemetry=telemetry,
+        gaps_us=gaps,
+        records=records,
+    )
+
+
+def client_of(job: Job, tally: Tally, records: Records, metrics: Metrics) -> Client:
+    share = tally.cpu_s / max((tally.end.monotonic_ns - tally.start.monotonic_ns) / 1e9, 1e-9)
+    lag = counted_ms(tally.lags_us)
+    late = distribution(us / 1000 for us in records.sent_us).p99 or 0
+    idle = tally.idle_us / 1e6 / max(metrics.duration_s * tally.peak_in_flight, 1e-9)
+    matters = max((metrics.ttft_ms.p50 or 0) * _LATENCY_SHARE, _TIMER_NOISE_MS)
+    # The kernel's stamp is right however late it is read, until a second chunk has come in behind the first.
+    pace = (metrics.tpot_ms.p50 or 0) * (metrics.tokens_per_chunk or 1) if tally.kernel_stamps else 0
+    limits = {
+        f"it used {share:.0%} of a core": share > _BUSY,
+        f"its loop lagged {lag.p99 or 0:.1f} ms at p99": (lag.p99 or 0) > max(matters, pace),
+        f"it sent requests {late:.1f} ms late at p99": bool(job.rate) and late > matters,
+        f"its streams stood idle {idle:.1%} of the time": idle > _IDLE_SHARE,
+    }
+    return Client(
+        cpu_s=round(tally.cpu_s, 4),
+        cpu_share=round(share, 4),
+        loop_lag_ms=lag,
+        stamps="kernel" if tally.kernel_stamps else "read",
+        peak_in_flight=tally.peak_in_flight,
+        limits=tuple(reason for reason, holds in limits.items() if holds and metrics.completed),
+    )
+
+
+def level_of(load: float, runs: Sequence[Run], workload: Workload, subject: Measured) -> Level:
+    metrics = summarise([run.records for run in runs], (pair for run in runs for pair in run.gaps_us))
+    inputs, target = metrics.input_tokens, workload.input_tokens
+    counted = bool(metrics.completed) and not metrics.tokens_estimated
+    return Level(
+        **dict(metrics),
+        concurrency=None if workload.rate else int(load),
+        rate=load if workload.rate else None,
+        queued=_queued(runs, subject.admission),
+        client_limited=any(run.client.limits for run in runs),
+        input_length_reached=(
+            all(abs((length or 0) - target) <= target * LENGTH_TOLERANCE for length in (inputs.min, inputs.max))
+            if target and inputs.samples
+            else None
+        ),
+        output_length_reached=(
+            metrics.output_tokens.min == metrics.output_tokens.max == workload.output_tokens
+            if workload.fixed_output and counted
+            else None
+        ),
+        joules_per_token=_per_token(_total([run.energy_j for run in runs]), metrics),
+        counters=_counters(runs),
+        slo=judge(workload.slo, runs) if workload.slo else None,
+        spread=_spread(runs, subject),
+        runs=tuple(runs),
+    )
+
+
+def _total(parts: Sequence[float | None]) -> float | None:
+    known = [part for part in parts if part is not None]
+    return round(sum(known), 3) if parts and len(known) == len(parts) else None
+
+
+def _per_token(energy_j: float | None, metrics: Metrics) -> float | None:
+    tokens = metrics.total_output_tokens
+    return round(energy_j / tokens, 6) if energy_j is not None and tokens else None
+
+
+def _queued(runs: Sequence[Run], admission: int | None) -> bool | None:
+    """Where the admission is unknown, an engine that had requests waiting most of the time tells as much."""
+    if admission is not None:
+        return any(run.client.peak_in_flight > admission for run in runs)
+    series = (engine.gauges.get(WAITING, ())[1:-1] for run in runs for engine in run.telemetry.engines)
+    waiting = [count for counts in series for count in counts if count is not None]
+    return True if len(waiting) >= 3 and median(waiting) >= 1 else None
+
+
+def _counters(runs: Sequence[Run]) -> dict[str, float]:
+    """Only those that every serve gave in every run: a part of a sum would pass for the whole."""
+    deltas = [engine.counters for run in runs for engine in run.telemetry.engines]
+    names = [name for name in (deltas[0] if deltas else ()) if all(name in delta for delta in deltas)]
+    return {name: sum(delta[name] for delta in deltas) for name in names}
+
+
+def _spread(runs: Sequence[Run], subject: Measured) -> Spread | None:
+    named = Counter(serve for run in runs for serve in run.records.serve if serve)
+    if named:
+        replicas = [serve.name for serve in subject.serves] if subject.managed else []
+        return Spread(source="header", serves=dict.fromkeys(replicas, 0) | dict(sorted(named.items())))
+    if subject.route is None:
+        return None
+    if OUTPUT_TOKENS not in _counters(runs):
+        return Spread(source="unknown")
+    tokens: Counter[str] = Counter()
+    for engine in (engine for run in runs for engine in run.telemetry.engines):
+        tokens[engine.serve] += round(engine.counters[OUTPUT_TOKENS])
+    return Spread(source="counters", unit="output_tokens", serves=dict(tokens))

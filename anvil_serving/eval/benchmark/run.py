@@ -1,0 +1,114 @@
+"""`eval benchmark capacity`, from a chosen workload to a saved result."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from anvil_serving import __version__
+from anvil_serving.errors import Refused
+from anvil_serving.eval.benchmark.calibration import calibrate
+from anvil_serving.eval.benchmark.generator import Generator, connections_allowed, start_generator
+from anvil_serving.eval.benchmark.host import describe_platform
+from anvil_serving.eval.benchmark.prompts import Author
+from anvil_serving.eval.benchmark.result import Result, Workload
+from anvil_serving.eval.benchmark.store import default_path, require_new, save
+from anvil_serving.eval.benchmark.sweep import Sweep
+from anvil_serving.eval.benchmark.target import Target, describe_mode, describe_url
+from anvil_serving.eval.benchmark.verdict import cautions, objection
+from anvil_serving.eval.benchmark.workload import Chosen
+from anvil_serving.home import Home
+from anvil_serving.probes.endpoint import Endpoint
+from anvil_serving.progress import Progress
+from anvil_serving.values import sha256, timestamp
+
+if TYPE_CHECKING:
+    from anvil_serving.mode.subject import Subject
+
+
+@dataclass(frozen=True)
+class Saved:
+    result: Result
+    path: Path
+    sha256: str
+
+
+def run_capacity(
+    aim: "Subject | Endpoint", chosen: Chosen, home: Home, progress: Progress, *, output: Path | None = None
+) -> Saved:
+    """Failed requests and interruptions raise nothing: they are in the result. See `verdict.objection`."""
+    subject = None if isinstance(aim, Endpoint) else aim
+    connections = _require_connections(chosen.workload)
+    home.folder("results")
+    if output:
+        require_new(output)
+    with start_generator((aim if isinstance(aim, Endpoint) else aim.endpoint).url) as generator:
+        target = describe_url(aim) if isinstance(aim, Endpoint) else describe_mode(aim)
+        result = _measure(target, chosen, generator, connections, progress)
+        if subject:
+            progress.phase("verify", "that the mode did not change")
+            result = result.model_copy(update={"void": tuple(subject.changes())})
+        content = result.model_dump_json().encode() + b"\n"
+        saved = Saved(result, save(content, output, default_path(result, home)), sha256(content))
+        if output and saved.path != output.absolute():
+            progress.note(f"{output} could no longer be written, so the result is in the home")
+        if subject:
+            _note(subject, saved)
+    return saved
+
+
+def _measure(target: Target, chosen: Chosen, generator: Generator, connections: int, progress: Progress) -> Result:
+    started = time.time()
+    progress.phase("prepare", f"calibrating prompts on {target.endpoint.model} at {target.endpoint.url}")
+    calibrated = calibrate(Author(target.endpoint, chosen), generator)
+    platform = describe_platform(target.sources.local)
+    sweep = Sweep(target, calibrated.author, generator, progress)
+    levels = sweep.measure(connections)
+    skipped = chosen.dataset.skipped if chosen.dataset else 0
+    warnings = (
+        *([f"{skipped} of the dataset's conversations had nothing to answer, and were left out."] if skipped else []),
+        *calibrated.warnings,
+        *sweep.warnings,
+        *cautions(levels, chosen.workload, target.measured, calibrated.overhead),
+    )
+    return Result(
+        id=secrets.token_hex(16),
+        tool_version=__version__,
+        started=timestamp(started),
+        finished=timestamp(time.time()),
+        partial=generator.interrupted,
+        warnings=warnings,
+        subject=target.measured,
+        platform=platform,
+        workload=chosen.workload,
+        calibration=calibrated.calibration,
+        search=sweep.search,
+        levels=levels,
+    )
+
+
+def _require_connections(workload: Workload) -> int:
+    allowed, wanted = connections_allowed(), max(workload.concurrency, default=1)
+    if wanted > allowed:
+        raise Refused(
+            "open_file_limit",
+            f"Concurrency {wanted} cannot run: the hard limit on open files leaves room for {allowed} connections.",
+            next="Raise it (`ulimit -Hn`; LimitNOFILE under systemd), or lower --concurrency.",
+        )
+    return allowed
+
+
+def _note(subject: "Subject", saved: Saved) -> None:
+    result, problem = saved.result, objection(saved.result)
+    subject.record(
+        "benchmark",
+        {
+            "ok": problem is None,
+            "problem": problem.code if problem else None,
+            "path": str(saved.path),
+            "sha256": saved.sha256,
+            "workload": result.workload.name,
+            "cache": result.workload.cache,
+        },
+    )

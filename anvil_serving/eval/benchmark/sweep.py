@@ -1,0 +1,153 @@
+"""The levels of a benchmark: warm up, run, repeat, or search."""
+
+import math
+from dataclasses import replace
+
+from anvil_serving.eval.benchmark.calibration import explain
+from anvil_serving.eval.benchmark.generator import Generator
+from anvil_serving.eval.benchmark.job import Job, Prompts, Update
+from anvil_serving.eval.benchmark.level import level_of, run_of
+from anvil_serving.eval.benchmark.metrics import distribution
+from anvil_serving.eval.benchmark.prompts import Author, new_tag
+from anvil_serving.eval.benchmark.result import Level, Run, Search
+from anvil_serving.eval.benchmark.search import highest
+from anvil_serving.eval.benchmark.slo import judge
+from anvil_serving.eval.benchmark.target import Target
+from anvil_serving.eval.benchmark.telemetry import sampling
+from anvil_serving.eval.benchmark.workload import requests_at
+from anvil_serving.progress import Progress
+
+_WARM_UP_TOKENS = 16
+_OPEN_LOOP_WARM_UP = 16
+_SEARCH_CEILING = {"concurrency": 4096, "rate": 4096.0}
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class Sweep:
+    def __init__(self, target: Target, author: Author, generator: Generator, progress: Progress) -> None:
+        self._target, self._author, self._generator, self._progress = target, author, generator, progress
+        self._workload = author.chosen.workload
+        self._runs: dict[float, list[Run]] = {}
+        self.warnings: list[str] = []
+        self.search: Search | None = None
+
+    def measure(self, connections: int) -> tuple[Level, ...]:
+        """After an interruption, the levels that there are."""
+        workload = self._workload
+        loads = workload.rate or workload.concurrency
+        try:
+            if workload.search:
+                self._search(loads[0], loads[-1] if len(loads) > 1 else None, connections)
+            else:
+                for load in loads:
+                    self._repeat(load)
+        except _Interrupted:
+            self._progress.note("interrupted: keeping what was measured")
+        order = sorted(self._runs) if workload.search else self._runs
+        return tuple(level_of(load, self._runs[load], workload, self._target.measured) for load in order)
+
+    def _search(self, start: float, ceiling: float | None, connections: int) -> None:
+        slo, whole = self._workload.slo or "", not self._workload.rate
+        ceiling = ceiling or max(start, min(_SEARCH_CEILING["concurrency" if whole else "rate"], connections))
+        best = highest(lambda load: judge(slo, self._repeat(load)).met, start, ceiling, whole=whole)
+        self.search = Search(over="concurrency" if whole else "rate", best=best, at_ceiling=best == ceiling)
+
+    def _repeat(self, load: float) -> list[Run]:
+        return [self._run(load) for _ in range(self._workload.repeat)]
+
+    def _run(self, load: float) -> Run:
+        workload, earlier = self._workload, len(self._runs.get(load, ()))
+        name = f"{load:g} requests/s" if workload.rate else f"concurrency {load:g}"
+        prefix = new_tag()
+        job = Job(
+            self._author.prompts(prefix),
+            streams=min(math.ceil(load), _OPEN_LOOP_WARM_UP) if workload.rate else int(load),
+            timeout=workload.timeout,
+            stall=workload.stall,
+            requests=requests_at(workload, load),
+            duration=workload.duration,
+            rate=load if workload.rate else None,
+            poisson_seed=f"{workload.seed} {load} {earlier}" if workload.arrival == "poisson" else None,
+        )
+        if not earlier and workload.warmup != 0:
+            prompts = self._author.prompts(
+                None, None if workload.warmup else min(_WARM_UP_TOKENS, workload.output_tokens)
+            )
+            self._unmeasured(
+                "warm up", name, job, prompts, workload.warmup or min(job.streams, job.requests or job.streams)
+            )
+        if workload.cache == "warm":
+            self._fill_cache(name, job, prefix)
+        self._phase("measure", name + (f", run {earlier + 1}" if earlier or workload.repeat > 1 else ""))
+        with sampling(self._target.sources) as samples:
+            outcome = self._generator.run(job, _Ticker(job, self._progress).show)
+        if outcome.rows:
+            self._runs.setdefault(load, []).append(run_of(job, outcome, samples, self._target.endpoint.api_key))
+        if self._generator.interrupted:
+            raise _Interrupted
+        run = self._runs[load][-1]
+        self._progress.note(_status(run.completed, run.failed, run.output_tokens_per_s, run.ttft_ms.p50))
+        return run
+
+    def _fill_cache(self, name: str, job: Job, prefix: int) -> None:
+        """Serve the run's prefix, or each of its conversations. Requests that run at once reach every replica."""
+        prompts, replicas = self._author.prompts(prefix, 1), len(self._target.measured.serves)
+        streams = max(job.streams, replicas)
+        requests = min(len(prompts.templates), job.requests or len(prompts.templates))
+        self._unmeasured("prime", name, replace(job, streams=streams), prompts, requests if requests > 1 else streams)
+
+    def _unmeasured(self, phase: str, name: str, job: Job, prompts: Prompts, requests: int) -> None:
+        self._phase(phase, name)
+        job = Job(prompts, job.streams, job.timeout, job.stall, requests)
+        outcome = self._generator.run(job, _Ticker(job, self._progress).show)
+        # These answers are cut short on purpose, so they need hold no text.
+        failed = [row.failure for row in outcome.rows if row.failure not in (None, "canary", "empty", "interrupted")]
+        if failed:
+            why = explain(outcome.tally.errors[failed[0] or ""], self._target.endpoint.api_key)
+            self.warnings.append(
+                f"At {name}, {len(failed)} of {requests} requests to {phase} the server failed: {why}."
+            )
+
+    def _phase(self, phase: str, name: str) -> None:
+        if self._generator.interrupted:
+            raise _Interrupted
+        self._progress.phase(phase, name)
+
+
+class _Ticker:
+    """Throughput since the last update, and the latency of the requests that ended most recently."""
+
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self._last = Update(0, [], 0, 0)
+        self._completed = self._failed = self._tokens = self._chunks = 0
+        self._ttft_ms: float | None = None
+
+    def show(self, update: Update) -> None:
+        good = [row for row in update.rows if not row.failure]
+        self._completed += len(good)
+        self._failed += len(update.rows) - len(good)
+        self._tokens += sum(row.output_tokens or row.chunks for row in good)
+        self._chunks += sum(row.chunks for row in good)
+        if good:
+            self._ttft_ms = distribution((row.ttft_us or 0) / 1000 for row in good).p50
+        tokens = (update.chunks - self._last.chunks) * (self._tokens / self._chunks if self._chunks else 1)
+        pace = tokens / max(update.seconds - self._last.seconds, 1e-3)
+        self._last = update
+        job = self._job
+        whole = f"of {job.requests}" if job.requests else f"at {update.seconds:.0f} of {job.duration:g}s"
+        status = _status(self._completed, self._failed, pace, self._ttft_ms)
+        self._progress.status(f"{status} ({whole}, {update.in_flight} in flight)")
+
+
+def _status(completed: int, failed: int, tokens_per_s: float, ttft_ms: float | None) -> str:
+    parts = [
+        f"{tokens_per_s:,.1f} tok/s",
+        *([] if ttft_ms is None else [f"TTFT p50 {ttft_ms:,.1f} ms"]),
+        *([f"{failed} failed"] if failed else []),
+        f"{completed} completed",
+    ]
+    return ", ".join(parts)

@@ -1,0 +1,85 @@
+"""What a reader must know before believing a result, and whether its verdict is no."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from anvil_serving.errors import AnvilError, Exit
+from anvil_serving.eval.benchmark.result import Level, Measured, Result, Workload
+
+_TEMPLATE_TOKENS = 64
+"""What a chat template is taken to put before a prompt, where calibration could not tell."""
+
+
+class Objection(AnvilError):
+    """It ran, and the verdict is no."""
+
+    exit = Exit.VERDICT
+
+
+def objection(result: Result) -> Objection | None:
+    if result.void:
+        return Objection("result_void", "The mode changed during the run: the result is void.", cause=result.void[0])
+    if result.partial:
+        return Objection("interrupted", "Interrupted: the result is partial.")
+    failures = sum((Counter(level.failures) for level in result.levels), Counter())
+    if failures:
+        errors = {kind: text for level in result.levels for run in level.runs for kind, text in run.errors.items()}
+        total = sum(level.completed + level.failed for level in result.levels)
+        cause = "\n".join(f"{count} {kind}: {errors.get(kind, '')}" for kind, count in failures.most_common())
+        return Objection("requests_failed", f"{failures.total()} of {total} requests failed.", cause=cause)
+    if result.workload.slo and not any(level.slo and level.slo.met for level in result.levels):
+        return Objection("slo_missed", f"No level met {result.workload.slo}.")
+    return None
+
+
+def label(level: Level) -> str:
+    return f"concurrency {level.concurrency}" if level.rate is None else f"{level.rate:g} requests/s"
+
+
+def cautions(levels: Sequence[Level], workload: Workload, subject: Measured, overhead: int | None) -> Iterator[str]:
+    if subject.qualification.status == "failed":
+        yield f"This mode failed preflight ({', '.join(subject.qualification.failed)}): its speed may not matter."
+    if again := subject.qualification.failed_before:
+        yield f"This mode failed preflight ({', '.join(again)}) before it passed: the fault may come and go."
+    if any(level.tokens_estimated for level in levels):
+        yield "The server gave no token counts, so output tokens are an estimate: one for each chunk."
+    if missed := [level.input_tokens for level in levels if level.input_length_reached is False]:
+        low, high = min(each.min or 0 for each in missed), max(each.max or 0 for each in missed)
+        floor = (
+            f" The shortest possible has {overhead}." if overhead and overhead > (workload.input_tokens or 0) else ""
+        )
+        yield f"Prompts had {_span(low, high)} tokens, not within 2% of {workload.input_tokens}.{floor}"
+    if short := [level.output_tokens for level in levels if level.output_length_reached is False]:
+        low, high = min(each.min or 0 for each in short), max(each.max or 0 for each in short)
+        yield f"Answers had {_span(low, high)} tokens, not the fixed {workload.output_tokens}."
+    for level in levels:
+        for caution in (*_load_cautions(level, subject), *_cache_cautions(level, workload, overhead)):
+            yield f"At {label(level)}, {caution}."
+
+
+def _span(low: float, high: float) -> str:
+    return f"{low:.0f}" if low == high else f"{low:.0f} to {high:.0f}"
+
+
+def _load_cautions(level: Level, subject: Measured) -> Iterator[str]:
+    if limits := next((run.client.limits for run in level.runs if run.client.limits), None):
+        yield f"the client may have moved the result: {'; '.join(limits)}"
+    if level.queued:
+        yield "requests queued" + (f": the effective admission is {subject.admission}" if subject.admission else "")
+    peak = max(run.client.peak_in_flight for run in level.runs)
+    if level.concurrency and peak < level.concurrency and not level.failed:
+        yield f"only {peak} requests were ever in flight: raise --requests"
+    throttled = (reasons for run in level.runs for gpu in run.telemetry.gpus for reasons in gpu.throttle if reasons)
+    if reasons := sorted({reason for each in throttled for reason in each}):
+        yield f"a GPU was throttled: {', '.join(reasons)}"
+
+
+def _cache_cautions(level: Level, workload: Workload, overhead: int | None) -> Iterator[str]:
+    if level.total_cached_tokens is None or not level.input_tokens.mean:
+        return
+    cached, length = level.total_cached_tokens / level.completed, level.input_tokens.mean
+    template = overhead or _TEMPLATE_TOKENS
+    if workload.cache == "unique" and cached > template + 0.02 * length:
+        yield f"the server had {cached / length:.0%} of the prompt tokens cached, though the prompts were unique"
+    if workload.cache == "warm" and cached < (workload.shared_prefix or 1) * length / 2:
+        yield f"the server had only {cached / length:.0%} of the prompt tokens cached, though they had just been served"

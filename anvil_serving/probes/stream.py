@@ -1,0 +1,195 @@
+"""One streamed answer: its events, when each arrived, and whether it really finished."""
+
+from array import array
+from typing import Annotated, Any
+
+import msgspec
+
+MAX_EVENT = 16 * 2**20
+
+_MAX_MESSAGE = 4096
+_REAL_ENDINGS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"}
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(msgspec.Struct, gc=False):
+    cached_tokens: _Count | None = None
+
+
+class Usage(msgspec.Struct, gc=False):
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+    message: Any = None
+    """SGLang's errors have their fields at the top."""
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class Answer:
+    """Fed a response's body as it is read. Times are `time.monotonic_ns`, and 0 until they happen."""
+
+    def __init__(self, canary: str = "") -> None:
+        self.sent = 0
+        self.stamps = array("q")
+        """When each chunk that held a token arrived."""
+        self.answered = 0
+        """The first token that was not reasoning."""
+        self.finished = 0
+        self.ended = 0
+        self.done = False
+        """`[DONE]` came. A good stream may lack it."""
+        self.status = 0
+        self.serve: str | None = None
+        self.usage: Usage | None = None
+        self.finish_reason: str | None = None
+        self.failure: str | None = None
+        self.message = ""
+        self._canary = canary
+        self._recent = ""
+        self._thinking = False
+        self._tail = ""
+        self._rest = b""
+        self._stray = b""
+
+    def fail(self, kind: str, message: str, now: int) -> None:
+        """The first cause is the one that is kept."""
+        if self.failure is None:
+            self.failure, self.message, self.ended = kind, message[:_MAX_MESSAGE], now
+
+    def feed(self, data: bytes, now: int) -> None:
+        if self._rest:
+            data = self._rest + data
+        if 13 in data:
+            data = data.replace(b"\r\n", b"\n")
+        events = data.split(b"\n\n")
+        self._rest = events.pop()
+        for event in events:
+            try:
+                chunk = _decode(event[5:]) if event[:5] == b"data:" else None
+            except _UNREADABLE:
+                chunk = None
+            if chunk is None:
+                self._unusual(event, now)
+            else:
+                self._chunk(chunk, now)
+        if self._rest and len(self._rest) > MAX_EVENT:
+            self._rest = b""
+            self.fail("malformed", f"an event was longer than {MAX_EVENT >> 20} MiB", now)
+
+    def _unusual(self, event: bytes, now: int) -> None:
+        """Anything but one line of JSON: the end mark, comments, named or folded events, an error page."""
+        lines = event.split(b"\n")
+        data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:")).strip()
+        if data == b"[DONE]":
+            self.done = True
+        elif any(line.startswith(b"error:") or line.replace(b" ", b"") == b"event:error" for line in lines):
+            self.fail("error", _text(event), now)
+        elif data:
+            try:
+                self._chunk(_decode(data), now)
+            except _UNREADABLE as error:
+                self.fail("malformed", f"{error}: {_text(data)}", now)
+        elif not event.startswith(b":"):
+            self._stray = (self._stray + event)[:_MAX_MESSAGE]
+
+    def _chunk(self, chunk: _Chunk, now: int) -> None:
+        if chunk.error or (chunk.message and not chunk.choices):
+            self.fail("error", msgspec.json.encode(chunk.error or chunk.message).decode(), now)
+        if self.failure:
+            return
+        self.ended = now
+        if chunk.usage is not None:
+            self.usage = chunk.usage
+        if not chunk.choices:
+            return
+        choice = chunk.choices[0]
+        delta = choice.delta
+        if text := choice.text if delta is None else delta.content:
+            self.stamps.append(now)
+            if not self.answered or "<" in text or self._tail:
+                self._find_answer(text, now)
+            if self._canary:
+                self._find_canary(text)
+        elif delta is not None:
+            self._other_token(delta, now)
+        if choice.finish_reason and not self.finished:
+            self.finish_reason, self.finished = choice.finish_reason[:32], now
+
+    def _other_token(self, delta: _Delta, now: int) -> None:
+        if delta.tool_calls:
+            self.stamps.append(now)
+            self.answered = self.answered or now
+        elif reasoning := delta.reasoning or delta.reasoning_content:
+            self.stamps.append(now)
+            if self._canary:
+                self._find_canary(reasoning)
+
+    def _find_canary(self, text: str) -> None:
+        window = self._recent + text
+        self._recent = window[-len(self._canary) :]
+        if self._canary in window:
+            self._canary = ""
+
+    def _find_answer(self, text: str, now: int) -> None:
+        """A server may leave the reasoning in the content, with its tags split over chunks."""
+        window = self._tail + text
+        if "</think>" in window:
+            self._thinking, self.answered = False, 0
+            window = text = window.rpartition("</think>")[2]
+        elif "<think>" in window:
+            self._thinking, self.answered = True, 0
+        if not self.answered and not self._thinking and text.strip():
+            self.answered = now
+        tail = window[-len("</think>") :]
+        self._tail = tail if "<" in tail else ""
+
+    def close(self, now: int) -> None:
+        """The body has ended in good order. That alone is no success."""
+        if self._rest:
+            self.feed(b"\n\n", now)
+        if self.status != 200:
+            self.failure = None
+            self.fail(f"http_{self.status}", self.message or _text(self._stray), now)
+        elif not self.ended:
+            self.fail("malformed", f"not a stream of events: {_text(self._stray) or 'an empty body'}", now)
+        elif self.finish_reason is None:
+            self.fail("no_finish_reason", "the stream ended with no finish reason", now)
+        elif self.finish_reason not in _REAL_ENDINGS:
+            self.fail("aborted", f"the finish reason was {self.finish_reason}", now)
+        elif not self.stamps:
+            self.fail("empty", "the answer held no token", now)
+        elif self._canary:
+            self.fail("canary", f"the answer did not hold its prompt's code, {self._canary}", now)
+
+    def cut(self, kind: str, message: str, now: int) -> None:
+        """The body did not end in good order. After `[DONE]` or an error status, that changes nothing."""
+        if self.done or self.status not in (0, 200):
+            self.close(now)
+        else:
+            self.fail(kind, message, now)
+
+
+def _text(data: bytes) -> str:
+    return data[:_MAX_MESSAGE].decode(errors="replace").strip()

@@ -1,0 +1,244 @@
+"""HTTP/1.1 connections for load, on bare sockets.
+
+asyncio's transports hide when a packet arrived. Linux tells `recvmsg`, so a time that is taken from there does not
+depend on how soon this process gets to read.
+"""
+
+import asyncio
+import socket
+import ssl
+import struct
+import sys
+from contextlib import suppress
+from time import monotonic_ns, time_ns
+from typing import Any
+from urllib.parse import urlsplit
+
+import httptools
+
+from anvil_serving.probes.stream import Answer
+
+_SO_TIMESTAMPNS = 35  # Python's socket module has no name for it.
+_TIMESPEC = struct.Struct("@ll")
+_STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
+_READ = 65536
+_STALE_NS = 1_000_000_000
+"""Servers close idle connections after as little as 2 s, and a request sent as they do so is lost."""
+
+
+class Connection:
+    """Carries one request at a time."""
+
+    def __init__(self, pool: "Pool", sock: socket.socket) -> None:
+        self.closed = False
+        self.spent = False
+        """It can carry no further request."""
+        self.now = monotonic_ns()
+        """When the latest bytes arrived."""
+        self.uses = 0
+        self._pool = pool
+        self._socket = sock
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._unsent = memoryview(b"")
+        self._tls: ssl.SSLObject | None = None
+        self._answer = Answer()
+        self._ended: asyncio.Future[None] | None = None
+        self._framed = False
+
+    async def secure(self, context: ssl.SSLContext, host: str) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        while True:
+            with suppress(ssl.SSLWantReadError):
+                self._tls.do_handshake()
+                break
+            await self._loop.sock_sendall(self._socket, self._outgoing.read())
+            if not (data := await self._loop.sock_recv(self._socket, _READ)):
+                raise ConnectionError("the server closed the connection during the TLS handshake")
+            self._incoming.write(data)
+        await self._loop.sock_sendall(self._socket, self._outgoing.read())
+
+    def listen(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._readable)
+
+    def send(self, request: bytes, answer: Answer) -> "asyncio.Future[None]":
+        """The future is done once `answer` has its verdict."""
+        self._answer, self._framed = answer, False
+        ended = self._ended = self._loop.create_future()
+        self.uses += 1
+        if self._tls:
+            self._tls.write(request)
+            request = self._outgoing.read()
+        self._unsent = memoryview(request)
+        answer.sent = self.now = monotonic_ns()
+        self._write()
+        if self._unsent:
+            self._loop.add_writer(self._socket.fileno(), self._writable)
+        return ended
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+        except BlockingIOError:
+            return
+        except OSError:
+            # The reader finds out why, and may first find a refusal such as 413.
+            self._unsent = memoryview(b"")
+
+    def _writable(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _readable(self) -> None:
+        try:
+            data, stamp, _, _ = self._socket.recvmsg(_READ, _STAMP_SPACE)
+            if stamp and data:
+                # The stamp is on the wall clock, which may be stepped: only its age is used, and only if plausible.
+                seconds, nanoseconds = _TIMESPEC.unpack(stamp[0][2])
+                age = time_ns() - seconds * 1_000_000_000 - nanoseconds
+                now = monotonic_ns()
+                if age > 0 and now - age >= self._answer.sent:
+                    now -= age
+                self._pool.kernel_stamps = True
+            else:
+                now = monotonic_ns()
+            if now > self.now:
+                self.now = now
+            if not data:
+                self._hung_up()
+            elif self._tls:
+                self._decrypt(self._tls, data)
+            else:
+                self._parser.feed_data(data)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._lost(f"the connection broke: {error.strerror or error}")
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.abandon("malformed", f"not an HTTP response: {error}")
+
+    def _decrypt(self, tls: ssl.SSLObject, data: bytes) -> None:
+        self._incoming.write(data)
+        with suppress(ssl.SSLWantReadError):
+            while self._incoming.pending or tls.pending():
+                if not (plain := tls.read(_READ)):
+                    return self._hung_up()
+                self._parser.feed_data(plain)
+        return None
+
+    def _hung_up(self) -> None:
+        if self._ended and self._answer.status and not self._framed:
+            self._answer.close(self.now)
+            self.close()
+        else:
+            self._lost("the server closed the connection before the end of the answer")
+
+    def _lost(self, message: str) -> None:
+        if self._ended and self.uses > 1 and not self._answer.status:
+            self._pool.reuse = False
+        self.abandon("cut", message)
+
+    def abandon(self, kind: str, message: str) -> None:
+        if self._ended:
+            self._answer.cut(kind, message, monotonic_ns())
+        self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._unsent = memoryview(b"")
+            del self._parser  # It refers back to us, and the collector is off while we measure.
+        self._end()
+
+    def _end(self) -> None:
+        if self._ended and not self._ended.done():
+            self._ended.set_result(None)
+        self._ended = None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+        elif name == b"x-anvil-serve":
+            self._answer.serve = value[:128].decode(errors="replace")
+
+    def on_headers_complete(self) -> None:
+        if self._ended and (status := self._parser.get_status_code()) >= 200:
+            self._answer.status = status
+
+    def on_body(self, body: bytes) -> None:
+        if self._ended:
+            self._answer.feed(body, self.now)
+
+    def on_message_complete(self) -> None:
+        if not self._ended or not self._answer.status:
+            return
+        self._answer.close(self.now)
+        self.spent = bool(self._unsent) or not self._parser.should_keep_alive()
+        self._end()
+
+
+class Pool:
+    """As many connections to one server as are asked for. Proxy variables are never read."""
+
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self.reuse = True
+        """False for a server that closes a connection after an answer without saying that it will."""
+        self.kernel_stamps = False
+        self._host = parts.hostname or ""
+        self._port = parts.port or (443 if parts.scheme == "https" else 80)
+        self._context = ssl.create_default_context() if parts.scheme == "https" else None
+        self._address: tuple[int, Any] | None = None
+        self._idle: list[Connection] = []
+
+    def idle(self) -> Connection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if not connection.closed and (not connection.uses or monotonic_ns() - connection.now < _STALE_NS):
+                return connection
+            connection.close()
+        return None
+
+    def give_back(self, connection: Connection) -> None:
+        if connection.closed or connection.spent or (connection.uses and not self.reuse):
+            connection.close()
+        else:
+            self._idle.append(connection)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    async def open(self) -> Connection:
+        """Raises OSError."""
+        if self._address:
+            return await self._connect(*self._address)
+        found = await asyncio.get_running_loop().getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        for family, *_, address in found[:-1]:
+            with suppress(OSError):
+                return await self._connect(family, address)
+        return await self._connect(found[-1][0], found[-1][-1])
+
+    async def _connect(self, family: int, address: Any) -> Connection:
+        sock = socket.socket(family, socket.SOCK_STREAM)
+        try:
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sys.platform == "linux":
+                sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            await asyncio.get_running_loop().sock_connect(sock, address)
+            self._address = family, address
+            connection = Connection(self, sock)
+            if self._context:
+                await connection.secure(self._context, self._host)
+        except BaseException:
+            sock.close()
+            raise
+        connection.listen()
+        return connection
