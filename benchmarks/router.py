@@ -6,9 +6,9 @@ It needs Linux, a C compiler, haproxy and the `test` extra, and takes about thre
 """
 
 import argparse
-import json
 import os
 import resource
+import secrets
 import statistics
 import subprocess
 import sys
@@ -81,21 +81,25 @@ def set_up(stack, binary, **timing):
 
     port = free_port()
     (folder / "haproxy.cfg").write_text(HAPROXY.format(port=port, pacer=pacer.port))
-    # A session of its own, like the router's: the scheduler may share the cores out by session.
-    haproxy = subprocess.Popen(["haproxy", "-db", "-q", "-f", folder / "haproxy.cfg"], start_new_session=True)
+    haproxy = subprocess.Popen(["haproxy", "-db", "-q", "-f", folder / "haproxy.cfg"])
     stack.enter_context(haproxy)
     stack.callback(haproxy.kill)
     assert wait_for(lambda: listens(port), 10)
 
     anvil = Anvil(folder)
-    stack.callback(anvil.close)
-    up = json.loads(anvil("router", "up", "--port", 0, "--json").out)
+    anvil.env["ANVIL_ROUTER_TOKEN"] = token = secrets.token_hex()
+    # Not `router up`: Linux may share the cores out by session, and the two proxies should be treated alike.
+    router = stack.enter_context(anvil.spawn("router", "serve", "--port", router_port := free_port()))
+    stack.callback(router.kill)
+    assert wait_for(lambda: listens(router_port), 30)
+    url = f"http://127.0.0.1:{router_port}"
+    Remote(url).greet(30)
     route = RouteSpec("llm.primary", (ServeSpec("primary", "1", pacer.url, "pacer"),))
-    Remote(up["url"], Path(up["token_file"]).read_text().strip()).change(Change(routes=(route,)))
+    Remote(url, token).change(Change(routes=(route,)))
     return (
         Way("no proxy", pacer.url, "pacer"),
         Way("HAProxy", f"http://127.0.0.1:{port}", "pacer", haproxy.pid),
-        Way("built-in", up["url"], "llm.primary", up["pid"]),
+        Way("built-in", url, "llm.primary", router.pid),
     )
 
 

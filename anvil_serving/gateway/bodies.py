@@ -24,6 +24,8 @@ class _Turn(msgspec.Struct):
 
 def with_member(body: bytes, members: Members, name: str, value: bytes) -> bytes:
     """`body`, which decoded to `members`, with the JSON text `value` under `name`."""
+    if body.count(old := bytes(members[name])) == 1 and body.count(b'"%b"' % name.encode()) == 1:
+        return body.replace(old, value, 1)
     if span := _span(body, members, name):
         return b"".join((body[: span[0]], value, body[span[1] :]))
     return msgspec.json.encode({**members, name: Raw(value)})

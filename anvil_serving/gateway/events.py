@@ -16,14 +16,18 @@ _MAX_EVENT = 16 << 20
 
 
 class EventStream:
-    __slots__ = ("_alias", "_latest", "_new", "_old", "partial")
+    __slots__ = ("_alias", "_usual", "latest", "partial", "spelling")
 
-    def __init__(self, alias: bytes | None) -> None:
-        """`alias` is JSON text, or None to rename nothing."""
+    def __init__(self, alias: bytes | None, usual: bytes = b"") -> None:
+        """`alias` is JSON text, or None to rename nothing. `usual` is how a completion's chunks most likely give
+        their model, key and value.
+        """
         self._alias = alias
-        self._old = self._new = b""
+        self._usual = usual
+        self.spelling: tuple[bytes, bytes] | None = None
+        """What to replace in each event from now on, and with what."""
         # An ending may be followed by usage, timings and [DONE]; nothing is looked at until the stream is over.
-        self._latest: deque[bytes] = deque(maxlen=4)
+        self.latest: deque[bytes] = deque(maxlen=4)
         self.partial = b""
 
     def feed(self, data: bytes) -> bytes:
@@ -32,15 +36,22 @@ class EventStream:
             data = self._whole_events(self.partial + data)
             if not data:
                 return data
-        self._latest.append(data)
-        if self._old:
-            return data.replace(self._old, self._new)
-        return _DATA_WITH_MODEL.sub(self._rename, data) if self._alias and b'"model"' in data else data
+        self.latest.append(data)
+        if self.spelling:
+            return data.replace(*self.spelling)
+        if not self._alias or b'"model"' not in data:
+            return data
+        if self._usual and self._usual in data:
+            self.spelling = self._usual, b'"model":' + self._alias
+            return data.replace(*self.spelling)
+        return _DATA_WITH_MODEL.sub(self._rename, data)
 
     @property
     def ended(self) -> bool:
         """The engine said that it had finished, or why it had not."""
-        return _ENDING.search(b"".join((*self._latest, self.partial))) is not None
+        if self.latest and b"data: [DONE]\n" in self.latest[-1]:
+            return True
+        return _ENDING.search(b"".join((*self.latest, self.partial))) is not None
 
     def _whole_events(self, data: bytes) -> bytes:
         end = max((data.rfind(blank) + len(blank) for blank in _BLANK_LINES if blank in data), default=0)
@@ -65,4 +76,4 @@ class EventStream:
         if "choices" in members and (name := bytes(members.get("model", b""))).startswith(b'"') and name != b'""':
             for key in (b'"model":', b'"model": '):
                 if key + name in event:
-                    self._old, self._new = key + name, key + alias
+                    self.spelling = key + name, key + alias

@@ -7,6 +7,7 @@ from anvil_serving.gateway import bodies
 from anvil_serving.gateway.events import EventStream
 from anvil_serving.gateway.identity import unreachable
 from anvil_serving.gateway.inbound import Client
+from anvil_serving.gateway.lane import Lane
 from anvil_serving.gateway.messages import NOT_FORWARDED, NOT_RETURNED, Headers, Rejection, Request, header_lines
 from anvil_serving.gateway.records import Outcome, Records
 from anvil_serving.gateway.replica import Replica
@@ -27,6 +28,7 @@ class Exchange:
     _upstream: Upstream | None = None
     _connecting: asyncio.Task[None] | None = None
     _events: EventStream | None = None
+    _lane: Lane | None = None
     _gathered: bytearray | None = None
     _lines = b""
     _status = _sent = _attempts = 0
@@ -95,7 +97,8 @@ class Exchange:
         self._lines = header_lines(headers, NOT_RETURNED) + self.replica.response_line
         kind = headers.get(b"content-type", b"").lower()
         streamed = kind.startswith(b"text/event-stream")
-        self._events = EventStream(self._name()) if streamed else None
+        usual = b'"model":' + model if (model := self.replica.model) and self._completes() else b""
+        self._events = EventStream(self._name(), usual) if streamed else None
         self._gathered = bytearray() if kind.startswith(b"application/json") else None
 
     def data(self, data: bytes) -> None:
@@ -110,6 +113,10 @@ class Exchange:
             data, self._gathered = bytes(self._gathered), None
         if data and not (transport := self._client.transport).is_closing():
             transport.write(self._framed(data))
+            events = self._events
+            if events and events.spelling and self._upstream and self._request.takes_chunks and not self._lane:
+                self._lane = Lane(transport, self.replica, events.spelling, events.latest)
+                self._upstream.lane = self._lane.relay
 
     def end(self, data: bytes) -> None:
         assert self.replica
@@ -165,6 +172,9 @@ class Exchange:
     def exhausted(self) -> None:
         self.reject(Rejection(502, "serve_failed", f"{self._serve or self.alias} did not answer: {self._failure}."))
 
+    def _completes(self) -> bool:
+        return self._request.path.endswith(b"/completions")
+
     def _name(self) -> bytes | None:
         """The model's name as the client wrote it, if the answer should bear it."""
         return bytes(self._members["model"]) if self._members and self.replica and self.replica.model else None
@@ -198,7 +208,7 @@ class Exchange:
         elif self._events:
             error = Rejection(502, "stream_interrupted", f"The stream from {self._serve} was cut short: {reason}.")
             # The clients of the completions APIs expect no event names; those of the other two demand them.
-            named = b"" if self._request.path.endswith(b"/completions") else b"event: error\n"
+            named = b"" if self._completes() else b"event: error\n"
             self._end_stream(b"%b%bdata: %b\n\n" % (unsent, named, error.body), "cut")
         else:
             self._close("cut")
@@ -234,8 +244,9 @@ class Exchange:
         return replica
 
     def _close(self, outcome: Outcome) -> None:
+        address, sent = self._client.address, self._sent + (self._lane.sent if self._lane else 0)
         self._records.note(
-            self._client, self._request, self._status, outcome, self.alias, self._serve, self._first_byte, self._sent
+            address, self._request, self._status, outcome, self.alias, self._serve, self._first_byte, sent
         )
         if replica := self._leave_serve():
             self._table.released(replica)

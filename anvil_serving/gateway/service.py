@@ -65,7 +65,7 @@ class Gateway:
             self.reject(client, request, rejection)
 
     def reject(self, client: Client, request: Request, rejection: Rejection) -> None:
-        self.records.note(client, request, rejection.status, "rejected")
+        self.records.note(client.address, request, rejection.status, "rejected")
         client.respond(rejection.status, rejection.headers, rejection.body)
 
     def _relay_by_model(self, client: Client, request: Request) -> None:

@@ -60,12 +60,11 @@ class Alias:
 
     def pick(self, ticket: Ticket) -> Replica | None:
         policy = self.spec.policy
-        free = [
-            replica
-            for replica in (self.untried(ticket) if ticket.failed_on else self.serving())
-            if not replica.suspected
-            and (not (limit := policy.concurrency or replica.spec.concurrency) or len(replica.work) < limit)
-        ]
+        free = []
+        for replica in self.untried(ticket) if ticket.failed_on else self.serving():
+            limit = policy.concurrency or replica.spec.concurrency
+            if not replica.suspected and not (limit and len(replica.work) >= limit):
+                free.append(replica)
         if len(free) < 2:
             return free[0] if free else None
         if policy.balance == "prefix" and (conversation := ticket.conversation()):
@@ -161,8 +160,10 @@ class Table:
         if not replica.work:
             for callback in self.on_idle:
                 callback()
-        if any(alias.waiting for alias in self.aliases.values()):
-            self.move_queues()
+        for alias in self.aliases.values():
+            if alias.waiting:
+                self.move_queues()
+                return
 
     def tick(self) -> None:
         self.dropped = {key: replica for key, replica in self.dropped.items() if replica.work}

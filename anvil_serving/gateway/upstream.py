@@ -30,6 +30,9 @@ class Upstream(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, pool: "Pool") -> None:
+        self._open_lane: Callable[[bytes], bool] | None = None
+        self.lane: Callable[[bytes], bool] | None = None
+        """Is offered each read that begins between two chunks and two events, and may spare the parser it."""
         self._pool = pool
         self._receiver: Receiver | None = None
         self._headers: Headers = {}
@@ -53,13 +56,16 @@ class Upstream(asyncio.Protocol):
 
     def abandon(self) -> None:
         """Closing the connection is how an engine learns to stop generating."""
-        self._receiver = None
+        self._receiver = self.lane = self._open_lane = None
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if (lane := self._open_lane) and lane(data):
+            return
+        self._open_lane = None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -71,9 +77,11 @@ class Upstream(asyncio.Protocol):
         elif self._complete:
             self._finish(receiver)
         elif parts:
-            data = b"".join(parts)
+            body = b"".join(parts)
             parts.clear()
-            receiver.data(data)
+            receiver.data(body)
+            if body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
+                self._open_lane = self.lane
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._receiver and self.answered and self._until_close and error is None:
@@ -102,7 +110,7 @@ class Upstream(asyncio.Protocol):
     def _finish(self, receiver: Receiver) -> None:
         data = b"".join(self._parts)
         self._parts.clear()
-        self._receiver = None
+        self._receiver = self.lane = None
         if self._keep_alive and not self.transport.get_write_buffer_size():
             self._pool.keep(self)
         else:
