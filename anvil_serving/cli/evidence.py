@@ -1,0 +1,136 @@
+"""`eval compare`, `eval report` and `eval benchmark combine`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from anvil_serving.cli.output import JsonFlag, finish, say, table
+from anvil_serving.errors import Exit, InvalidInput
+
+if TYPE_CHECKING:
+    from anvil_serving.eval.combine.format import Combined
+
+Results = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="RESULT...",
+        help="Result files, or a campaign's folder. Results of one mode are its repeats; NAME=FILE names the arm.",
+    ),
+]
+Control = Annotated[
+    str | None,
+    typer.Option(metavar="ARM", help="The arm, or its file, that the others are compared with. Default: the first."),
+]
+
+
+def compare(
+    results: Results,
+    control: Control = None,
+    fail_on_regression: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Exit 6 if an arm is this much worse, such as 5%.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare arms with their controls, with confidence intervals, and name the trade-offs."""
+    from anvil_serving.cli.comparison import show_comparison
+    from anvil_serving.eval.compare import comparison, gate
+    from anvil_serving.eval.evidence.arms import gather
+
+    tolerance = None if fail_on_regression is None else gate.parse_tolerance(fail_on_regression)
+    found = comparison.compare(gather(results, control, split_lone_arm=True))
+    gate.require_comparable(found)
+    regressions = [] if tolerance is None else list(gate.regressions(found, tolerance))
+    document = {**found.model_dump(mode="json"), "regressions": [one.model_dump() for one in regressions]}
+    if regressions:
+        document["error"] = {"code": "regression", "message": "; ".join(one.detail for one in regressions)}
+
+    def render() -> None:
+        show_comparison(found)
+        for regression in regressions:
+            say(f"Regression: {regression.detail}", "red")
+        if tolerance is not None and not regressions:
+            say(f"No regression of more than {tolerance * 100:g}% was detected.", "green")
+
+    finish(as_json, document, render, Exit.VERDICT if regressions else Exit.OK)
+
+
+def report(
+    results: Results,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Ends in .html, .md or .csv.")],
+    control: Control = None,
+    check: Annotated[bool, typer.Option("--check", help="Write nothing; exit 6 if the file is stale.")] = False,
+    link_base: Annotated[
+        str | None, typer.Option(metavar="URL", help="Link to the evidence as if the report's folder were at this URL.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one self-contained report: which arm for which workload, at what cost, and on what evidence."""
+    from anvil_serving.eval.evidence.arms import gather
+    from anvil_serving.eval.evidence.writing import holds, write_derived
+    from anvil_serving.eval.report.publish import format_of, render
+    from anvil_serving.units import format_size
+    from anvil_serving.values import sha256
+
+    kind = format_of(output, link_base)
+    evidence = gather(results, control)
+    content = render(evidence, output, link_base)
+    document: dict[str, object] = {"output": str(output), "format": kind, "sha256": sha256(content)}
+    if not check:
+        write_derived(output, content, evidence.paths)
+        finish(as_json, document, lambda: say(f"Wrote {output} ({format_size(len(content))})."))
+    if holds(output, content):
+        finish(as_json, {**document, "fresh": True}, lambda: say(f"{output} is up to date."))
+    message = f"{output} is {'stale' if output.exists() else 'missing'}: run this again without --check."
+    document |= {"fresh": False, "error": {"code": "stale_report", "message": message}}
+    finish(as_json, document, lambda: say(message, "red", stderr=True), Exit.VERDICT)
+
+
+def combine(
+    results: Annotated[list[Path], typer.Argument(metavar="RESULT...", help="One result for each replica.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Keep it, for `compare` and `report`.")
+    ] = None,
+    clock_error: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="How far each host's clock may be out. Default: what its kernel said."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Join the results of replicas that ran at the same time."""
+    from anvil_serving.eval.combine.command import combine_files
+    from anvil_serving.units import parse_duration
+
+    try:
+        error_s = None if clock_error is None else parse_duration(clock_error)
+    except ValueError as error:
+        raise InvalidInput("usage", f"--clock-error: {error}.") from error
+    combined = combine_files(results, output, error_s)
+    document = {**combined.model_dump(mode="json", exclude={"replicas"}), "output": output and str(output)}
+    finish(as_json, document, lambda: _show_combined(combined, output))
+
+
+def _show_combined(combined: "Combined", output: Path | None) -> None:
+    from anvil_serving.eval.compare.metrics import number
+    from anvil_serving.eval.evidence.measurement import Load
+
+    def between(lower: float, upper: float) -> str:
+        return " to ".join(dict.fromkeys(f"{bound:,.2f}" for bound in (lower, upper)))
+
+    say(f"{len(combined.replicas)} replicas: {combined.workload.name}, {combined.workload.cache} cache", bold=True)
+    rows = [
+        (
+            Load.of(level.concurrency, level.rate),
+            level.completed,
+            level.failed,
+            between(level.output_tokens_per_s_bounds.lower, level.output_tokens_per_s_bounds.upper),
+            between(level.window_s.lower, level.window_s.upper),
+            *("-" if ms is None else number(ms) for ms in (level.ttft_ms.p50, level.ttft_ms.p99, level.e2e_ms.p50)),
+        )
+        for level in combined.levels
+    ]
+    table(("load", "completed", "failed", "tok/s", "window, s", "TTFT p50, ms", "TTFT p99, ms", "E2E p50, ms"), rows)
+    for warning in combined.warnings:
+        say(f"Warning: {warning}", "yellow")
+    if output:
+        say(f"Wrote {output}.")

@@ -1,0 +1,1 @@
+"""A series of arms, entered, qualified and measured under one approval."""

@@ -1,0 +1,1 @@
+"""Joining the results of replicas that ran at the same time."""

@@ -1,0 +1,32 @@
+"""From replicas' files to a combined file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from anvil_serving.errors import InvalidInput
+from anvil_serving.eval.benchmark.result import Result
+from anvil_serving.eval.combine.format import Combined, Input
+from anvil_serving.eval.combine.join import join
+from anvil_serving.eval.evidence.files import read_document
+from anvil_serving.eval.evidence.writing import write_derived
+
+
+def combine_files(paths: Sequence[Path], output: Path | None, clock_error_s: float | None) -> Combined:
+    """A combined file among the inputs stands for its replicas, so none of them can be counted twice through it."""
+    inputs, replicas = list[Input](), list[Result]()
+    for path in paths:
+        source, document = read_document(path)
+        if isinstance(document, Result):
+            inputs.append(Input(name=path.name, sha256=source.sha256))
+            replicas.append(document)
+        elif isinstance(document, Combined):
+            inputs += document.inputs
+            replicas += document.replicas
+        else:
+            raise InvalidInput("usage", f"{path} is a campaign's record: its arms never ran at the same time.")
+    if len(replicas) < 2:
+        raise InvalidInput("usage", "Give the results of two replicas or more.")
+    combined = join(inputs, replicas, clock_error_s)
+    if output:
+        write_derived(output, combined.model_dump_json().encode() + b"\n", paths)
+    return combined

@@ -1,0 +1,159 @@
+"""From evidence to findings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import geometric_mean
+
+from anvil_serving.eval.benchmark.result import Workload
+from anvil_serving.eval.compare.cohorts import Cohort, cohorts
+from anvil_serving.eval.compare.findings import ArmFacts, Comparison, Drift, Group
+from anvil_serving.eval.compare.metrics import METRICS, listed, percent
+from anvil_serving.eval.compare.recipes import (
+    SPECULATION,
+    no_spec_control,
+    platform,
+    recipe_differences,
+    speculates,
+    things_changed,
+)
+from anvil_serving.eval.compare.standing import standing
+from anvil_serving.eval.compare.statistics import CONFIDENCE
+from anvil_serving.eval.evidence.arms import Arm, Evidence
+from anvil_serving.eval.evidence.measurement import Sample
+
+_DRIFT_WORTH_A_WARNING = 0.05
+
+
+def compare(evidence: Evidence) -> Comparison:
+    arms = {arm.name: arm for arm in evidence.arms}
+    barred = bars(evidence)
+    drift = tuple(found for arm in evidence.arms for found in _drift(arm, evidence))
+    return Comparison(
+        confidence=CONFIDENCE,
+        arms=tuple(_facts(arm, arms.get(arm.control or "")) for arm in evidence.arms),
+        groups=tuple(_group(cohort, evidence, barred) for cohort in cohorts(evidence)),
+        drift=drift,
+        warnings=(*_warnings(arms), *_campaign_warnings(evidence, drift)),
+    )
+
+
+def bars(evidence: Evidence) -> dict[str, str]:
+    """The arms that can never be selected, and why."""
+    return {arm.name: reason for arm in evidence.arms if (reason := _bar(arm))}
+
+
+def _bar(arm: Arm) -> str | None:
+    if arm.qualification != "passed":
+        return f"unqualified: preflight {arm.qualification}"
+    return "rejected" if arm.entry and arm.entry.rejected else None
+
+
+def _facts(arm: Arm, control: Arm | None) -> ArmFacts:
+    found = recipe_differences(control, arm) if control else None
+    return ArmFacts(
+        name=arm.name,
+        control=arm.control,
+        qualification=arm.qualification,
+        rejected=arm.entry.rejected if arm.entry else None,
+        differences=None if found is None else tuple(found),
+        platform=platform(arm),
+    )
+
+
+def _group(cohort: Cohort, evidence: Evidence, barred: Mapping[str, str]) -> Group:
+    workload = cohort.workload
+    unproven, notes = _speculation(cohort.arms)
+    title = f"{workload.name}, {workload.cache} cache"
+    if cohort.split:
+        title += f", answers of about {cohort.mean_length:,.0f} tokens"
+        notes.append("Other arms gave answers of other lengths to this workload, so they are not ranked with these.")
+    if len({(m.workload.requests, m.workload.duration) for arm in cohort.arms for m in arm.measurements}) > 1:
+        notes.append("These runs differ in length, and ramping up and down weighs more on a short one.")
+    return Group(
+        title=title,
+        workload=workload.name,
+        role="screening" if cohort.screening else "headline" if evidence.campaign else None,
+        cache=workload.cache,
+        description=describe(workload),
+        notes=tuple(notes),
+        levels=tuple(standing(cohort, load, barred, unproven) for load in cohort.loads),
+    )
+
+
+def describe(workload: Workload) -> str:
+    prompts = f"prompts from {workload.dataset}" if workload.dataset else f"{workload.input_tokens or 0:,} tokens in"
+    parts = (
+        prompts,
+        f"{'exactly' if workload.fixed_output else 'at most'} {workload.output_tokens:,} out",
+        f"{workload.shared_prefix:.0%} shared prefix" if workload.shared_prefix else None,
+        "a canary in each" if workload.canary else None,
+        f"{workload.arrival} arrivals" if workload.arrival else None,
+        "completions API" if workload.api != "chat" else None,
+        *(f"{key} {value}" for key, value in workload.extra_body.items()),
+    )
+    return ", ".join(filter(None, parts))
+
+
+def _speculation(arms: Sequence[Arm]) -> tuple[dict[str, str], list[str]]:
+    """The arms whose speculative-decoding gain cannot be claimed, and what there is to say of each drafter."""
+    unproven, notes, by_name = {}, [], {arm.name: arm for arm in arms}
+    for arm in filter(speculates, arms):
+        control = by_name.get(arm.control or "")
+        if control is None or (speculates(control) and SPECULATION not in things_changed(control, arm)):
+            continue
+        shown = [sample.drafter for measured in arm.measurements for sample in measured.samples]
+        plain = no_spec_control(arm, arms)
+        if plain and all(shown):
+            notes.append(f"{arm.name} speculates ({shown[-1]} in its last run); its no-spec control is {plain.name}.")
+            continue
+        lacks = ([] if plain else ["a no-spec control"]) + ([] if all(shown) else ["counters that show the drafter"])
+        unproven[arm.name] = f"its speculative-decoding gain lacks {listed(lacks)}"
+    return unproven, notes
+
+
+def _warnings(arms: Mapping[str, Arm]) -> Iterator[str]:
+    for arm in arms.values():
+        for measured in arm.measurements:
+            if measured.unusable:
+                yield f"{measured.source.path.name} of {arm.name} is left out. {measured.unusable}"
+        if mixed := [name for name, value in platform(arm).items() if " / " in value]:
+            yield f"The results of {arm.name} come from more than one platform: {listed(mixed)} varied."
+        if (control := arms.get(arm.control or "")) and arm.measurements:
+            yield from _confounders(control, arm)
+
+
+def _confounders(control: Arm, arm: Arm) -> Iterator[str]:
+    if len(changed := things_changed(control, arm)) > 1:
+        yield (
+            f"{arm.name} differs from its control, {control.name}, in more than one thing ({listed(changed)}), "
+            "so no one of them can be given the credit."
+        )
+    ours, theirs = platform(arm), platform(control)
+    if moved := [f"{name}: {ours[name]}, not {theirs[name]}" for name in theirs if ours[name] != theirs[name]]:
+        yield f"{arm.name} ran on another platform than its control, {control.name} ({'; '.join(moved)})."
+
+
+def _campaign_warnings(evidence: Evidence, drift: Sequence[Drift]) -> Iterator[str]:
+    if evidence.campaign and not evidence.campaign.finished:
+        yield "The campaign has not finished."
+    for found in drift:
+        if abs(moved := found.changes.get("throughput", 0)) > _DRIFT_WORTH_A_WARNING:
+            yield (
+                f"The control, {found.arm}, drifted: its throughput at {found.load} moved {percent(moved)} from the "
+                "start to the end. A smaller difference between arms may be the host's."
+            )
+
+
+def _drift(arm: Arm, evidence: Evidence) -> Iterator[Drift]:
+    usable = [measured for measured in arm.measurements if not measured.unusable]
+    first = next((measured for measured in usable if evidence.phases.get(measured.source) == "screen"), None)
+    last = next((measured for measured in usable if evidence.phases.get(measured.source) == "drift"), None)
+    if first and last:
+        for load in sorted({sample.load for sample in first.samples} & {sample.load for sample in last.samples}):
+            before, after = (_typical([s for s in measured.samples if s.load == load]) for measured in (first, last))
+            changes = {key: after[key] / before[key] - 1 for key in before if key in after and METRICS[key].objective}
+            yield Drift(arm=arm.name, load=str(load), changes=changes)
+
+
+def _typical(runs: Sequence[Sample]) -> dict[str, float]:
+    keys = (key for key in METRICS if all(key in run.figures for run in runs))
+    return {key: geometric_mean(run.figures[key] for run in runs) for key in keys}

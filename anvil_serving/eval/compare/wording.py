@@ -1,0 +1,48 @@
+"""Findings as sentences, the same in the terminal and in every kind of report."""
+
+from anvil_serving.eval.compare.findings import Choice, Drift, Figure, Standing
+from anvil_serving.eval.compare.metrics import METRICS, interval, listed, percent
+
+
+def strengths(choice: Choice, level: Standing) -> str:
+    if len(level.rows) == 1:
+        return "the only arm measured"
+    if sum(not row.excluded for row in level.rows) == 1:
+        return "the only arm that can be selected"
+    titles = [METRICS[key].title for key in choice.best_for]
+    return f"unbeaten on {listed(titles)}" if titles else "a compromise between the others"
+
+
+def prices(choice: Choice) -> list[str]:
+    """One phrase for each arm that beats it at something."""
+    behind: dict[str, list[str]] = {}
+    for cost in choice.costs:
+        behind.setdefault(cost.against, []).append(f"{METRICS[cost.metric].title} {percent(cost.change.value)}")
+    return [f"{listed(losses)} against {arm}" for arm, losses in behind.items()]
+
+
+def answer(level: Standing) -> list[str]:
+    """One sentence for each arm of the Pareto set."""
+    if not level.pareto:
+        return [nobody(level)]
+    return [
+        f"{choice.arm}: {strengths(choice, level)}" + (f". Cost: {'; '.join(prices(choice))}." if choice.costs else ".")
+        for choice in level.pareto
+    ]
+
+
+def nobody(level: Standing) -> str:
+    reasons = dict.fromkeys(row.excluded for row in level.rows if row.excluded)
+    return f"No arm can be selected ({'; '.join(list(reasons)[:3])})."
+
+
+def movement(figure: Figure) -> str:
+    """Such as `+12.0% (+8.1% to +16.0%)`."""
+    if figure.change is None:
+        return ""
+    return percent(figure.change.value) + (f" ({bounds})" if (bounds := interval(figure.change)) else "")
+
+
+def drifted(drift: Drift) -> str:
+    changes = [f"{METRICS[key].title} {percent(change)}" for key, change in drift.changes.items()]
+    return f"{drift.arm} at {drift.load}, last run against first: {listed(changes) or 'no request completed'}."

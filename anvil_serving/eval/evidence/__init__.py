@@ -1,0 +1,1 @@
+"""Reading results back: validation, and the guard on what is written from them."""

@@ -1,0 +1,149 @@
+"""The HTML and the Markdown report. Nothing in them depends on when or where they were made."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from anvil_serving.eval.compare import wording
+from anvil_serving.eval.compare.cohorts import cohorts
+from anvil_serving.eval.compare.findings import VERDICTS, Comparison
+from anvil_serving.eval.compare.metrics import METRICS, interval, listed, number, percent
+from anvil_serving.eval.evidence.arms import Evidence
+from anvil_serving.eval.evidence.files import Source
+from anvil_serving.eval.report import charts
+from anvil_serving.units import format_duration
+
+_ASSETS = files("anvil_serving.eval.report") / "assets"
+_LIBRARIES = (("d3.min.js", "d3.LICENSE"), ("plot.umd.min.js", "plot.LICENSE"))
+# Python-Markdown, which MkDocs uses, honours a backslash before fewer characters than CommonMark does.
+_BACKSLASHED = re.compile(r"[\\`*\[\]#{}]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_ENCODED = re.compile(r"[&<>|~$@]|:(?=//)|(?<=www)\.")
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    href: str
+    what: str
+    sha256: str
+
+
+def links(evidence: Evidence, folder: Path, base: str | None) -> Iterator[Link]:
+    """Relative to the report's folder, or under `base`, the URL at which that folder is published."""
+
+    def link(source: Source, what: str) -> Link:
+        relative = os.path.relpath(source.path.absolute().parent.resolve() / source.path.name, folder.resolve())
+        href = (f"{base.rstrip('/')}/" if base else "") + quote(os.fsencode(relative))
+        return Link(source.path.name, href, what, source.sha256)
+
+    yield from (link(source, what) for source, what in evidence.others)
+    for arm in evidence.arms:
+        for measured in arm.measurements:
+            yield link(measured.source, f"{arm.name}: {measured.workload.name}, {measured.workload.cache} cache")
+
+
+def html(evidence: Evidence, comparison: Comparison, sources: list[Link]) -> str:
+    alike = cohorts(evidence)
+    library = "".join(f"/*\n{_asset('vendor', terms)}*/\n{_asset('vendor', code)}\n" for code, terms in _LIBRARIES)
+    return _render(
+        "report.html.j2",
+        _visible,
+        evidence,
+        comparison,
+        sources=sources,
+        tradeoffs=[list(charts.tradeoffs(group)) for group in comparison.groups],
+        distributions=[list(charts.distributions(cohort)) for cohort in alike],
+        telemetry=charts.telemetry(alike),
+        timeline=charts.timeline(evidence.campaign) if evidence.campaign and evidence.campaign.visits else None,
+        style=Markup(_asset("report.css")),
+        library=Markup(library),
+        script=Markup(_asset("report.js")),
+    )
+
+
+def markdown(evidence: Evidence, comparison: Comparison, sources: list[Link]) -> str:
+    alike = cohorts(evidence)
+    return _render(
+        "report.md.j2",
+        _markdown_text,
+        evidence,
+        comparison,
+        sources=sources,
+        distributions=[list(charts.distributions(cohort)) for cohort in alike],
+        telemetry=charts.telemetry(alike),
+    )
+
+
+def _render(
+    template: str, finalize: Callable[[object], object], evidence: Evidence, comparison: Comparison, **more: object
+) -> str:
+    environment = Environment(
+        loader=PackageLoader("anvil_serving.eval.report", "assets"),
+        autoescape=template.endswith(".html.j2"),
+        finalize=finalize,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"number": number, "percent": percent, "listed": listed, "duration": format_duration}
+    environment.filters |= {"interval": interval, "sentence": _sentence}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    measurements = [measured for arm in evidence.arms for measured in arm.measurements]
+    return environment.get_template(template).render(
+        comparison=comparison,
+        campaign=evidence.campaign,
+        arms=evidence.arms,
+        measurements=measurements,
+        requests=sum(sample.completed + sample.failed for measured in measurements for sample in measured.samples),
+        days=sorted({measured.started[:10] for measured in measurements}),
+        exclusions=_exclusions(comparison),
+        wording=wording,
+        METRICS=METRICS,
+        VERDICTS=VERDICTS,
+        **more,
+    )
+
+
+def _exclusions(comparison: Comparison) -> dict[tuple[str, str], list[str]]:
+    """Where each arm that was measured cannot be selected, by arm and reason."""
+    rejected = {arm.name for arm in comparison.arms if arm.rejected}
+    found: dict[tuple[str, str], list[str]] = {}
+    for group in comparison.groups:
+        for row in (row for level in group.levels for row in level.rows):
+            if row.excluded and row.arm not in rejected:
+                where = found.setdefault((row.arm, row.excluded), [])
+                where += [group.title] * (group.title not in where)
+    return found
+
+
+def _sentence(text: str) -> str:
+    return text if text.startswith("p99") else text[:1].upper() + text[1:]
+
+
+def _asset(*names: str) -> str:
+    return _ASSETS.joinpath("/".join(names)).read_text(encoding="utf-8")
+
+
+def visible(text: str) -> str:
+    """One line, with control characters spelt out."""
+    line = " ".join(text.split())
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def _visible(value: object) -> object:
+    return visible(value) if type(value) is str else value
+
+
+def _markdown_text(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    encoded = _ENCODED.sub(lambda match: f"&\0{ord(match[0])};", visible(str(value)))
+    return _BACKSLASHED.sub(r"\\\g<0>", encoded).replace("\0", "#")
