@@ -30,7 +30,6 @@ KILL_DEADLINE = 30.0
 _STOPPING = {signal.SIGTERM, signal.SIGINT}
 _SCRIPT = """\
 read -r recorded || exit 0
-trap : HUP INT TERM
 (unset PWD OLDPWD; exec {command}) </dev/null
 echo $? >{exit}
 """
@@ -106,19 +105,21 @@ class Keeper:
         if record is None or not (known := self._family(record)):
             return
 
-        def gone(insist: bool) -> bool:
+        def gone(number: int) -> bool:
+            """The keeper is spared while it has anything to wait for, so that it can write the exit code."""
             left = {pid: born for pid, born in known.items() if tree.birth(pid) == born}
-            if insist or not left:
-                left |= self._family(record)
+            if number == signal.SIGKILL or left.keys() <= {record.pid}:
+                left = self._family(record) | left
                 known.update(left)
-            if insist:
-                # The keeper goes last, so that it can still write the exit code.
-                _signal(left.keys() - {record.pid} or left, signal.SIGKILL)
+                _signal(left.keys() - {record.pid}, number)
+                _signal(left, signal.SIGCONT)
             return not left
 
-        _signal(known, signal.SIGTERM)
+        _signal(known.keys() - {record.pid}, signal.SIGTERM)
         _signal(known, signal.SIGCONT)
-        if not wait_for(lambda: gone(False), grace, 0.002) and not wait_for(lambda: gone(True), KILL_DEADLINE, 0.02):
+        if not wait_for(lambda: gone(signal.SIGTERM), grace, 0.002) and not wait_for(
+            lambda: gone(signal.SIGKILL), KILL_DEADLINE, 0.02
+        ):
             left = ", ".join(str(pid) for pid, born in known.items() if tree.birth(pid) == born)
             raise Stuck(
                 "serve_stuck",

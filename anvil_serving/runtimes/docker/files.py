@@ -7,13 +7,13 @@ import json
 import posixpath
 import tarfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from anvil_serving.errors import Failure
 from anvil_serving.runtimes.docker.container import Container
-from anvil_serving.runtimes.docker.daemon import SLOW, request
+from anvil_serving.runtimes.docker.daemon import SLOW, Json, request
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -29,8 +29,10 @@ class File:
 
 
 class Files:
-    def __init__(self, container: Container) -> None:
+    def __init__(self, container: Container, mounted: Iterable[str] = ()) -> None:
+        """`mounted` are folders that are not mounted in this container, and will be in the serve's."""
         self._container = container
+        self._mounted = tuple(mounted)
         self._resolved = {"/": "/"}
 
     def read(self, path: str) -> File:
@@ -57,26 +59,39 @@ class Files:
         if path not in self._resolved:
             parent, name = posixpath.split(path)
             direct = posixpath.join(self.resolve(parent), name)
-            self._resolved[path] = self._link_target(direct) or direct
+            self._resolved[path] = (self._stat(direct) or {}).get("linkTarget") or direct
         return self._resolved[path]
+
+    def exists(self, path: str) -> bool:
+        return self._stat(path) is not None
+
+    def walk(self) -> Iterator[tuple[str, int]]:
+        """Each file's path and size. The daemon sends the whole file system for this."""
+
+        def export(api: "APIClient") -> Iterator[tuple[str, int]]:
+            with (
+                request(api, "GET", f"/containers/{self._container.id}/export") as response,
+                tarfile.open(fileobj=_decoded(response.raw), mode="r|", bufsize=1 << 16) as archive,
+            ):
+                yield from ((posixpath.join("/", entry.name), entry.size) for entry in archive if not entry.isdir())
+
+        return self._container.daemon.stream(f"list the files of {self._container.name}", export, SLOW)
 
     def mount_over(self, path: str) -> str | None:
         """The mount that holds a resolved path. A volume of the image's own does not count: it is this container's."""
         host = self._container.host
-        targets = [*(mount["Target"] for mount in host.get("Mounts") or ()), *(host.get("Tmpfs") or ())]
+        targets = [*self._mounted, *(mount["Target"] for mount in host.get("Mounts") or ())]
+        targets += [*(bind.split(":")[1] for bind in host.get("Binds") or ()), *(host.get("Tmpfs") or ())]
         return next((target for target in targets if under(path, self.resolve(posixpath.normpath(target)))), None)
 
     @property
     def _archive(self) -> str:
         return f"/containers/{self._container.id}/archive"
 
-    def _link_target(self, path: str) -> str | None:
-        def head(api: "APIClient") -> str | None:
+    def _stat(self, path: str) -> Json | None:
+        def head(api: "APIClient") -> Json:
             with request(api, "HEAD", self._archive, path=path) as response:
-                target: str = json.loads(base64.b64decode(response.headers["X-Docker-Container-Path-Stat"]))[
-                    "linkTarget"
-                ]
-                return target
+                return dict(json.loads(base64.b64decode(response.headers["X-Docker-Container-Path-Stat"])))
 
         return self._container.daemon.find(f"look at {path} in {self._container.name}", head, SLOW)
 

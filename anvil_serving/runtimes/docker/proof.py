@@ -60,8 +60,7 @@ def _on_the_host(site: Site, instance: Instance) -> Iterator[Finding]:
         if _is_own_bind(instance, mount):
             yield _exists(f"volume {mount.target}", Path(str(mount.source)))
     for device in serve.devices:
-        if device.startswith("/"):
-            yield _exists(f"device {device}", Path(device.partition(":")[0]))
+        yield _exists(f"device {device}", Path(device.partition(":")[0]))
     for profile in filter(None, map(spec.seccomp_profile, serve.security_opt)):
         yield _exists("security_opt", profile)
     for path, digest in serve.files.items():

@@ -48,12 +48,11 @@ def container_config(instance: Instance, launch: Rendered, environment: Mapping[
 
 def host_config(instance: Instance, mounts: Sequence[Mount] = (), gpus: Json | None = None) -> Json:
     serve = instance.serve
-    cdi = [device for device in serve.devices if not device.startswith("/")]
-    requests = [*([gpus] if gpus else []), *([{"Driver": "cdi", "DeviceIDs": cdi}] if cdi else [])]
     config = {
-        "Mounts": [_mount(mount) for mount in mounts],
-        "DeviceRequests": requests,
-        "Devices": [_device(device) for device in serve.devices if device not in cdi],
+        "Binds": [_bind(mount) for mount in mounts if _needs_bind_string(mount)],
+        "Mounts": [_mount(mount) for mount in mounts if not _needs_bind_string(mount)],
+        "DeviceRequests": gpus and [gpus],
+        "Devices": [_device(device) for device in serve.devices],
         "PortBindings": port_bindings(instance),
         "NetworkMode": serve.network_mode or next(iter(serve.networks), None),
         "ExtraHosts": [f"{name}:{address}" for name, address in serve.extra_hosts.items()],
@@ -97,8 +96,24 @@ def _inner_port(instance: Instance) -> int:
     return instance.port if on_host_network(instance.serve) else instance.serve.container_port or instance.port
 
 
+def _needs_bind_string(mount: Mount) -> bool:
+    """Only that form takes SELinux's `z`. The other is better: it does not make a missing source, owned by root."""
+    return bool(mount.source and mount.options)
+
+
+def _bind(mount: Mount) -> str:
+    return f"{mount.source}:{mount.target}:" + ",".join(["ro" if mount.read_only else "rw", *mount.options])
+
+
 def _mount(mount: Mount) -> Json:
-    return {"Type": mount.type, "Source": mount.source or "", "Target": mount.target, "ReadOnly": mount.read_only}
+    from docker.utils import parse_bytes
+
+    fields: Json = {"Type": mount.type, "Source": mount.source, "Target": mount.target, "ReadOnly": mount.read_only}
+    options = {name: value for name, _, value in (option.partition("=") for option in mount.options)}
+    if mount.type == "tmpfs":
+        size, mode = parse_bytes(options.get("size", "0")), int(options.get("mode", "0"), 8)
+        return fields | {"TmpfsOptions": {"SizeBytes": size, "Mode": mode}}
+    return fields | ({"VolumeOptions": {"NoCopy": True}} if "nocopy" in options else {})
 
 
 def _device(text: str) -> Json:
