@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import shlex
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
@@ -12,12 +11,17 @@ from anvil_serving.recipe.nodes import spell, suggestion
 from anvil_serving.recipe.scalars import AnyCase, Port, Text, Texts, as_text
 from anvil_serving.values import Value
 
-MAX_PORT_RANGE = 256
+MAX_PORTS = 256
+MAX_WORDS = 4096
 
 _PROPAGATION = ("shared", "slave", "private", "rshared", "rslave", "rprivate")
 _VOLUME_OPTIONS = ("ro", "rw", "z", "Z", "nocopy", "cached", "delegated", "consistent", *_PROPAGATION)
-_PORTS = re.compile(r"(?:(?:(?P<host>.+):)?(?P<published>\d+(?:-\d+)?)?:)?(?P<target>\d+(?:-\d+)?)(?:/(?P<via>\w+))?")
-_CONTINUATION = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\[^\n])|\\\n""", re.DOTALL)
+_PORTS = re.compile(r"(?:(?:(?P<host>.+):)?(?P<published>[\d-]{1,11})?:)?(?P<target>[\d-]{1,11})(?:/(?P<via>\w+))?")
+_WORD = re.compile(
+    r"""(?:\$\{\{[^{}]*\}\}|`[^`]*`|'[^']*'|"(?:\\.|[^"\\])*+"|\\.|[^ \t\r\n'"\\])++|(['"\\])""", re.DOTALL
+)
+_QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*+)"|(\\.)|`[^`]*`""", re.DOTALL)
+_ESCAPES = {"n": "\n", "t": "\t", "\n": ""}
 
 
 def _address(text: str) -> str:
@@ -98,7 +102,9 @@ def _long_mount(written: dict[str, Any]) -> dict[str, Any]:
                     raise ValueError("a missing source is never created: make the folder, and drop create_host_path")
                 case _:
                     raise ValueError(f"`{section}.{key}` is not supported: remove it")
-    return {**mount, "options": [*mount.get("options", ()), *options]} if options else mount
+    if options and "options" in mount:
+        raise ValueError("write the options in Compose's sections or in `options`, not in both")
+    return {**mount, "options": options} if options else mount
 
 
 class PublishedPort(Value):
@@ -112,8 +118,8 @@ class PublishedPort(Value):
 
 def _port_range(text: str) -> list[int]:
     first, _, last = text.partition("-")
-    if not 0 <= int(last or first) - int(first) < MAX_PORT_RANGE:
-        raise ValueError(f"the range {text} must go upwards, and hold at most {MAX_PORT_RANGE} ports")
+    if not re.fullmatch(r"\d+(-\d+)?", text) or not 0 <= int(last or first) - int(first) < MAX_PORTS:
+        raise ValueError(f"the range {text} must go upwards, and hold at most {MAX_PORTS} ports")
     return list(range(int(first), int(last or first) + 1))
 
 
@@ -133,7 +139,12 @@ def _short_ports(text: str) -> list[dict[str, object]]:
 def _ports(value: object) -> object:
     if not isinstance(value, list):
         return value
-    return [port for item in value for port in (_short_ports(str(item)) if isinstance(item, str | int) else [item])]
+    ports: list[object] = []
+    for item in value:
+        ports += _short_ports(str(item)) if isinstance(item, str | int) else [item]
+        if len(ports) > MAX_PORTS:
+            raise ValueError(f"past the limit of {MAX_PORTS} published ports")
+    return ports
 
 
 class Ulimit(Value):
@@ -177,15 +188,25 @@ def _restart(value: object) -> str:
 
 
 def split_words(value: object) -> object:
-    """A command in one string, split as a shell splits it, with nothing expanded. A placeholder stays whole."""
+    """A command in one string, split as Compose splits it, but a placeholder stays whole and \\ continues a line."""
     if not isinstance(value := as_text(value), str):
         return value
-    line = _CONTINUATION.sub(lambda match: match[1] or "", value)
-    line = re.sub(r"\$\{\{[^{}]*\}\}", lambda match: match[0].replace(" ", "\0"), line)
-    try:
-        return [word.replace("\0", " ") for word in shlex.split(line)]
-    except ValueError:
-        raise ValueError("a quote is not closed, or a backslash ends it: close it, or write a list") from None
+    words: list[str] = []
+    for word in _WORD.finditer(value):
+        if word[1]:
+            raise ValueError("a quote is not closed, or a backslash ends it: close it, or write a list")
+        if len(words) == MAX_WORDS:
+            raise ValueError(f"past the limit of {MAX_WORDS:,} arguments")
+        if word[0].replace("\\\n", ""):
+            words.append(_QUOTED.sub(_unquoted, word[0]))
+    return words
+
+
+def _unquoted(part: re.Match[str]) -> str:
+    single, double, escape = part.groups()
+    if double is None and escape is None:
+        return part[0] if single is None else single
+    return re.sub(r"(?s)\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), double or escape or "")
 
 
 Words = Annotated[tuple[Text, ...], BeforeValidator(split_words, json_schema_input_type=str | list[Text])]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anvil_serving.recipe.fingerprint import essence
-from anvil_serving.recipe.launch import all_models, argv, flag_values
+from anvil_serving.recipe.launch import all_models, argv, flag_values, passed_flags
 from anvil_serving.recipe.resolved import Mode, ResolvedServe
 from anvil_serving.recipe.scalars import Secret
 from anvil_serving.values import Value
@@ -68,9 +68,8 @@ def _summary(serve: ResolvedServe | None) -> dict[str, str]:
 
 def _arguments(serve: ResolvedServe) -> dict[str, str]:
     view = {"command": _line(serve.command)} if serve.command else {}
-    for name, value in serve.flags.items():
-        if value is not None and value is not False and value != []:
-            view[f"flags.{name}"] = " ".join(flag_values(value)) if value is not True else "(set)"
+    for name, value in passed_flags(serve).items():
+        view[f"flags.{name}"] = "(set)" if value is True else " ".join(flag_values(value))
     return view
 
 

@@ -9,6 +9,8 @@ from pydantic_core import ErrorDetails
 
 from anvil_serving.recipe.nodes import KeyPath, Node, Problem, suggestion
 
+MAX_ERRORS = 200
+
 _LIST = "must be a list: write [a, b], or one `- item` to a line"
 _MAPPING = "must be a mapping: write one `key: value` to a line, indented, with a space after the colon"
 _MESSAGES = {
@@ -37,7 +39,7 @@ _ELSEWHERE = {
 
 def explain(error: ValidationError, model: type[BaseModel], root: Node, prefix: KeyPath = ()) -> list[Problem]:
     """`error` came from validating the node at `prefix`."""
-    details = error.errors(include_url=False)
+    details = error.errors(include_url=False)[:MAX_ERRORS]
     paths = [_in_file(root, (*prefix, *detail["loc"]), detail["type"] == "missing") for detail in details]
     found: dict[KeyPath, Problem] = {}
     for detail, path in zip(details, paths, strict=True):
@@ -68,6 +70,8 @@ def _message(detail: ErrorDetails) -> str:
             return "this key is required: add it"
         case "value_error":
             return str(context["error"])
+        case "too_long":
+            return f"past the limit of {context['max_length']} entries"
         case "literal_error":
             choices = re.findall(r"'([^']*)'", context["expected"]) or [context["expected"]]
             hint = suggestion(str(detail["input"]), choices)

@@ -59,21 +59,28 @@ def served_name(serve: Serve, paths: Mapping[str, str]) -> str | None:
 
 def argv(serve: Serve, values: Mapping[str, str] | None = None) -> tuple[str, ...]:
     """`command`, then `flags`. A placeholder that is not in `values` stays."""
-    words = [_fill(word, values or {}) for word in serve.command]
-    for name, value in serve.flags.items():
-        if value is not None and value is not False and value != []:
-            words += [name, *flag_values(_fill_json(value, values or {}))]
+    words = [_fill(word, values) for word in serve.command] if values else [*serve.command]
+    for name, value in passed_flags(serve).items():
+        words += (name, *flag_values(_fill_json(value, values) if values else value))
     return tuple(words)
+
+
+def passed_flags(serve: Serve) -> dict[str, JsonValue]:
+    return {name: value for name, value in serve.flags.items() if not (value is None or value is False or value == [])}
 
 
 def flag_values(value: JsonValue) -> list[str]:
     if value is True:
         return []
-    items = value if isinstance(value, list) else [value]
-    return [
-        json.dumps(item, ensure_ascii=False, separators=(",", ":")) if isinstance(item, dict | list) else spell(item)
-        for item in items
-    ]
+    return [_word(item) for item in value] if isinstance(value, list) else [_word(value)]
+
+
+def _word(value: JsonValue) -> str:
+    if isinstance(value, str):
+        return value
+    return (
+        json.dumps(value, ensure_ascii=False, separators=(",", ":")) if isinstance(value, dict | list) else spell(value)
+    )
 
 
 def all_models(serve: Serve) -> dict[str, Model]:
@@ -111,7 +118,7 @@ def _path_values(paths: Mapping[str, str]) -> dict[str, str]:
 
 
 def _fill(text: str, values: Mapping[str, str]) -> str:
-    return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text) if values else text
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
 
 def _fill_json(value: JsonValue, values: Mapping[str, str]) -> JsonValue:

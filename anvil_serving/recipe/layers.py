@@ -1,12 +1,15 @@
 """`extends` and `like`: several files, and serves, merged into one tree."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from anvil_serving.recipe.document import absolute, read_document
 from anvil_serving.recipe.models import Recipe, Serve
 from anvil_serving.recipe.nodes import InvalidDocument, KeyPath, Node, Problem, shown, suggestion
+from anvil_serving.recipe.parsing import MAX_VALUES
 
 MAX_EXTENDS_DEPTH = 16
 MAX_FILES = 64
@@ -21,14 +24,19 @@ _KEYS = {0: Recipe.model_fields, 2: Serve.model_fields}
 class Files:
     """Reads each file once, however many recipes extend it."""
 
-    _read: dict[Path, tuple[Node, list[Problem]]] = field(default_factory=dict)
+    _read: dict[Path, tuple[Node | InvalidDocument, list[Problem]]] = field(default_factory=dict)
 
     def read(self, path: Path, problems: list[Problem]) -> Node:
         if path not in self._read:
             found: list[Problem] = []
-            self._read[path] = (read_document(path, found), found)
+            try:
+                self._read[path] = (read_document(path, found), found)
+            except InvalidDocument as error:
+                self._read[path] = (error, found)
         root, found = self._read[path]
         problems += found
+        if isinstance(root, InvalidDocument):
+            raise root
         return root
 
 
@@ -90,9 +98,21 @@ def flatten(layers: list[Node], problems: list[Problem]) -> Node:
     if serves is not None and len(serves.entries) > MAX_SERVES:
         raise InvalidDocument(root.at.file, [root.problem(("serves",), f"past the limit of {MAX_SERVES} serves")])
     if serves is not None and serves.entries:
-        liked = {name: _liked(root, (name,), problems) for name in serves.entries}
+        liked: dict[str, Node] = {}
+        for name in serves.entries:
+            _liked(root, (name,), liked, problems)
+        liked = {name: liked[name] for name in serves.entries}
         root = root.holding({**root.entries, "serves": serves.holding(liked)})
+    if next(islice(_values(root), MAX_VALUES, None), None):
+        message = f"with its layers merged, the recipe is past the limit of {MAX_VALUES:,} values"
+        raise InvalidDocument(root.at.file, [root.problem((), message)])
     return _pruned(root, (), problems)
+
+
+def _values(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.value if isinstance(node.value, list) else node.entries.values():
+        yield from _values(child)
 
 
 def _merge(base: Node, over: Node, path: KeyPath, problems: list[Problem]) -> Node:
@@ -107,23 +127,25 @@ def _merge(base: Node, over: Node, path: KeyPath, problems: list[Problem]) -> No
     return over.holding(merged)
 
 
-def _liked(root: Node, chain: tuple[str, ...], problems: list[Problem]) -> Node:
-    serves = root.entries["serves"].entries
-    serve, path = serves[chain[-1]], ("serves", chain[-1])
-    if (like := serve.get("like")) is None:
-        return serve
-    own = serve.holding({key: node for key, node in serve.entries.items() if key != "like"})
+def _liked(root: Node, chain: tuple[str, ...], done: dict[str, Node], problems: list[Problem]) -> Node:
+    """The last serve of `chain`, merged over the one that it is like. It is added to `done`."""
+    serves, name = root.entries["serves"].entries, chain[-1]
+    if name in done or (like := serves[name].get("like")) is None:
+        return done.setdefault(name, serves[name])
+    own = serves[name].holding({key: node for key, node in serves[name].entries.items() if key != "like"})
+    others = [other for other, node in serves.items() if node.entries and other != name]
     if like.null:
-        return own
-    others = [name for name, node in serves.items() if node.entries and name != chain[-1]]
+        return done.setdefault(name, own)
     if like.text in chain:
-        fault = f"the serves are like each other in a cycle ({' -> '.join((*chain, like.text))})"
+        cycle = chain[chain.index(like.text) :]
+        message = f"the serves are like each other in a cycle ({' -> '.join((*cycle, like.text))}): remove one `like`"
+        problems += [root.problem(("serves", member, "like"), message) for member in cycle]
     elif like.text not in others:
-        fault = f"there is no serve `{like.text}`; {suggestion(like.text or '', others)}"
+        message = f"there is no serve `{like.text}`; {suggestion(like.text or '', others)}"
+        problems.append(root.problem(("serves", name, "like"), message))
     else:
-        return _merge(_liked(root, (*chain, like.text), problems), own, path, problems)
-    problems.append(root.problem((*path, "like"), fault))
-    return own.holding({**own.entries, "like": like})
+        own = _merge(_liked(root, (*chain, like.text), done, problems), own, ("serves", name), problems)
+    return done.setdefault(name, own)
 
 
 def _as_mapping(node: Node, path: KeyPath, problems: list[Problem]) -> Node:

@@ -20,6 +20,7 @@ from anvil_serving.recipe.scalars import AnyCase, Count, Duration, Port, Secret,
 from anvil_serving.values import Value
 
 IDLE = "idle"
+MAX_ITEMS = 256
 
 _UUID = re.compile(r"(?i)(GPU|MIG)-([\w/-]+)")
 
@@ -99,6 +100,12 @@ def _gpus(value: object) -> object:
     return "all"
 
 
+def _version(value: object) -> int:
+    if str(value) not in ("1", "1.0"):
+        raise ValueError("this release reads version 1 of the format: write `version: 1`, or upgrade anvil-serving")
+    return 1
+
+
 def _form(value: object) -> str:
     return "(mapping)" if isinstance(value, dict | Value) else "(scalar)"
 
@@ -137,7 +144,7 @@ class Serve(Value):
     model: Model | None = Field(
         None, description="The weights. Using `${{ model.path }}` has them fetched and mounted."
     )
-    models: dict[str, Model] = Field({}, description="Further weights by name, such as a drafter.")
+    models: dict[str, Model] = Field({}, max_length=16, description="Further weights by name, such as a drafter.")
     served_as: Text | None = Field(None, description="The id that `/v1/models` must list. Default: `model.id`.")
     api_key: Secret | None = Field(None, description="The key that the engine demands of a client, if it has one.")
     gpus: Gpus = Field((), description="The GPUs that it claims: indexes or UUIDs, or `all`.")
@@ -155,14 +162,18 @@ class Serve(Value):
         "with several values, a mapping one JSON value. Other values reach the engine as typed.",
     )
     environment: Environment = Field({}, description="Variables: values as typed, or references to secrets.")
-    patches: tuple[Patch, ...] = Field((), description="Changes to files of the image, each gated by two hashes.")
+    patches: tuple[Patch, ...] = Field(
+        (), max_length=MAX_ITEMS, description="Changes to files of the image, each gated by two hashes."
+    )
     probe: Probe = Field("chat", description="The real request by which the serve is accepted.")
     ready: Ready = Field(Ready(), description="How long a start may take.")
     expect: Expect = Field(Expect(), description="What the started engine must show.")
 
     entrypoint: Words | None = Field(None, description="Replaces the image's entrypoint. `[]` clears it.")
     volumes: tuple[Volume, ...] = Field(
-        (), description="`SOURCE:TARGET[:OPTIONS]`, or the long form. A small read-only file is copied into the home."
+        (),
+        max_length=MAX_ITEMS,
+        description="`SOURCE:TARGET[:OPTIONS]`, or the long form. A small read-only file is copied into the home.",
     )
     ipc: str | None = Field(None, description="The IPC namespace. `host` gives NCCL the host's shared memory.")
     shm_size: Size | None = Field(None, description="The size of /dev/shm, such as `32g`.")
@@ -191,7 +202,7 @@ class Recipe(Value):
 
     layer_keys: ClassVar[tuple[str, ...]] = ("extends",)
 
-    version: Literal[1] = Field(description="The version of the recipe format.")
+    version: Annotated[Literal[1], BeforeValidator(_version)] = Field(description="The version of the recipe format.")
     name: Text = Field(description="The mode's name: letters, digits, `.`, `_` and `-`. `idle` is reserved.")
     description: Text | None = Field(None, description="One line about the mode.")
     vars: dict[str, Text] = Field({}, description="Values for `${{ vars.NAME }}`, which a variant can override.")

@@ -19,7 +19,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufeff\ufffe\ufff
 _NO_CHARACTER = re.compile("[\x00\ud800-\udfff]")
 _HINTS = (
     (r"^ *\t", "YAML is indented with spaces: replace the tab"),
-    (r"^ *[\u00a0\u2000-\u200b\u3000]", "this line is indented with no-break spaces: retype them as plain ones"),
+    (r"[\u00a0\u2000-\u200b\u202f\u3000]", "retype the no-break spaces here as plain ones"),
+    (r"^```", "remove the Markdown fence"),
     (r"[\[{,][^#]*\$\{", "inside [ ] or { }, put quotes around a value that has ${{ }} or ${ } in it"),
     (r"[\u2018\u2019\u201c\u201d]", "replace the curly quotes with straight ones"),
     (r'"[^"]*\\', "a backslash in double quotes starts an escape: use single quotes"),

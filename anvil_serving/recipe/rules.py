@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 
-from anvil_serving.recipe.launch import all_models, argv, mentions, placeholder
+from anvil_serving.recipe.launch import all_models, mentions, passed_flags, placeholder
 from anvil_serving.recipe.models import IDLE, Model, Patch, Recipe, Serve
 from anvil_serving.recipe.nodes import KeyPath, Node, Problem, suggestion
 from anvil_serving.recipe.routing import routing_problems
@@ -26,6 +26,7 @@ CONTAINER_KEYS = (
 )
 
 _REPOSITORY = r"(?:[A-Za-z0-9.-]+(?::\d+)?/)?[a-z0-9][a-z0-9._/-]*(?::\w[\w.-]{0,127})?"
+_EVERYWHERE = {"0.0.0.0", "::"}
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh"}
 _ULIMITS = "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack"
 _NAME_FIX = "use up to 63 ASCII letters, digits, `.`, `_` and `-`, starting with a letter or digit"
@@ -82,17 +83,17 @@ def _names(recipe: Recipe) -> Findings:
 
 
 def _port_clashes(recipe: Recipe) -> Findings:
-    held: list[tuple[int, str, str, str]] = []
+    held: dict[tuple[int, str], dict[str, str]] = {}
     for name, serve in recipe.serves.items():
         claims = [("ports", port.published, port.protocol, port.host_ip or "0.0.0.0") for port in serve.ports]
         for key, port, protocol, address in [("port", serve.port, "tcp", serve.bind), *claims]:
             if port is None:
                 continue
-            for other in (claim for claim in held if claim[:2] == (port, protocol)):
-                if address == other[2] or {address, other[2]} & {"0.0.0.0", "::"}:
-                    fix = "choose another, or write `port: null` to have one chosen"
-                    yield ("serves", name, key), f"host port {port} is also claimed by `{other[3]}`: {fix}"
-            held.append((port, protocol, address, name))
+            holders = held.setdefault((port, protocol), {})
+            if taken := next((other for other in holders if other == address or {other, address} & _EVERYWHERE), None):
+                fix = "choose another, or write `port: null` to have one chosen"
+                yield ("serves", name, key), f"host port {port} is also claimed by `{holders[taken]}`: {fix}"
+            holders.setdefault(address, name)
 
 
 def _runtime(serve: Serve) -> Findings:
@@ -145,7 +146,7 @@ def _pinned_models(serve: Serve) -> Findings:
 def _revisions_are_used(serve: Serve) -> Findings:
     for name, at, model in _each_model(serve):
         path, revision = placeholder(f"{name}.path"), model.revision or ""
-        if re.fullmatch(REVISION, revision) and not mentions(serve, revision) and not mentions(serve, path):
+        if re.fullmatch(REVISION, revision) and not mentions(serve, path) and not mentions(serve, revision):
             fix = f"pass {path}, or {placeholder(f'{name}.revision')}, in a command, flag, variable or volume"
             yield (*at, "revision"), f"this revision never reaches the engine, which would load the latest: {fix}"
 
@@ -171,14 +172,14 @@ def _flags(serve: Serve) -> Findings:
 def _flags_pass_the_shell(serve: Serve) -> Findings:
     words = (*(serve.entrypoint or ()), *serve.command)
     shell = next((n for n, word in enumerate(words) if posixpath.basename(word) in _SHELLS), None)
-    if shell is None or len(argv(serve)) == len(serve.command):
+    if shell is None or not passed_flags(serve):
         return
     rest = words[shell + 1 :]
     while rest and rest[0].startswith(("-", "+")) and not re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", rest[0]):
         rest = rest[2 if re.fullmatch(r"[-+][a-z]*o", rest[0]) else 1 :]
     if not rest or not rest[0].startswith("-"):
         return
-    script, *arguments = [word for word in rest[1:] if word != "--" or word is not rest[1]] or [""]
+    script, *arguments = rest[2 if rest[1:2] == ("--",) else 1 :] or ("",)
     if not re.search(r"\$\{?[@*1-9]", script):
         fix = 'put the values in the script with ${{ vars.NAME }}, or end the script with "$@" and add an argument `sh`'
         yield ("flags",), f"the `{words[shell]} -c` script would not pass these flags on: {fix}"

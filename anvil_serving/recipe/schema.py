@@ -1,7 +1,7 @@
 """The JSON Schema that editors check a recipe file against.
 
-The models describe a finished recipe. A file may be one layer of it, so here keys may be missing or null, and a value of
-any type may be a placeholder. `recipe validate` checks the rest.
+The models describe a finished recipe. A file may be one layer of it, so here keys may be missing or null, and a value
+of any type may be a placeholder. `recipe validate` checks the rest.
 """
 
 from typing import Any

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal
 
@@ -79,13 +80,14 @@ def _kind(path: Path, files: Files, *, named: bool, extended: bool) -> Kind:
         return "campaign"
     if path.name.startswith("_") or (extended and "name" not in keys):
         return "fragment" if named or extended or keys & {"extends", *Recipe.model_fields} else "other"
-    versioned = "version" in keys and _is_version_one(root) and bool(keys & {"serve", "servers", "router", "routes"})
-    only_ours = {"version", "name"} <= keys <= Recipe.model_fields.keys() and _is_version_one(root)
-    return "recipe" if named or extended or versioned or only_ours or keys & {"serves", "extends"} else "other"
+    return "recipe" if named or extended or keys & {"serves", "extends"} or _is_mistyped_recipe(root) else "other"
 
 
-def _is_version_one(root: Node) -> bool:
-    return root.nearest(("version",)).text == "1"
+def _is_mistyped_recipe(root: Node) -> bool:
+    """It starts as a recipe does, and its `serves` is missing or misspelt."""
+    unknown = root.entries.keys() - Recipe.model_fields.keys()
+    misspelt = "services" not in unknown and get_close_matches("serves", unknown, cutoff=0.8)
+    return root.nearest(("version",)).text == "1" and "name" in root.entries and bool(misspelt or not unknown)
 
 
 def _problems(path: Path, kind: Kind, files: Files, load_campaign: Callable[[Path], object]) -> Sequence[Problem]:

@@ -12,6 +12,7 @@ from anvil_serving.recipe.rules import LAUNCH_KEYS, Findings, Rule, findings
 _SECRET_NAME = re.compile(r"(?i)(?:^|[_-])(?:token|secret|password|api[_-]?keys?|access[_-]key)$")
 _TOKENIZER_NAME = re.compile(r"(?i)(?:bos|eos|pad|unk|stop|start|end|per|first|image)[_-]token$")
 _SECRET_VALUE = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{20,})")
+_OPTION = re.compile(r"""(?<!\S)(--?[a-z][\w-]*+)(?:[= ]++["']?([^\s"';-][^\s"';]*))?""")
 _PARALLEL_SIZES = (
     ("--tensor-parallel-size", "--tp-size", "--tp", "-tp"),
     ("--pipeline-parallel-size", "--pp-size", "-pp"),
@@ -30,14 +31,13 @@ def is_literal_secret(name: str, value: str) -> bool:
     return bool((named and not harmless) or _SECRET_VALUE.search(value))
 
 
-def _option(serve: Serve, *names: str) -> tuple[KeyPath, str] | None:
-    """The last value of an option, and where it was written. A shell script is searched too."""
-    line = " ".join((*(serve.entrypoint or ()), *argv(serve))).replace("_", "-")
-    found = re.findall(rf"(?<!\S)({'|'.join(names)})[= ]+[\"']?([^\s\"';]+)", line)
-    if not found:
-        return None
-    name, value = found[-1]
-    return ("flags", name) if name in serve.flags else ("command",), value
+def _options(serve: Serve) -> dict[str, tuple[KeyPath, str]]:
+    """Where each option was written, and its last value. A shell script is searched too."""
+    line = " ".join((*(serve.entrypoint or ()), *argv(serve)))
+    return {
+        name.replace("_", "-"): (("flags", name) if name in serve.flags else ("command",), value)
+        for name, value in _OPTION.findall(line)
+    }
 
 
 def _shared_memory(serve: Serve) -> Findings:
@@ -75,11 +75,11 @@ def _literal_secrets(serve: Serve) -> Findings:
 
 
 def _parallel_size(serve: Serve) -> Findings:
-    sizes = [_option(serve, *names) for names in _PARALLEL_SIZES]
-    if "--enable-dp-attention" in argv(serve):
-        sizes.pop()  # SGLang then divides the tensor-parallel GPUs, and takes no more
-    given = [size for size in sizes if size]
-    if not given or serve.gpus == "all" or _option(serve, *_SEVERAL_HOSTS):
+    options = _options(serve)
+    # With attention in data parallel, SGLang divides the tensor-parallel GPUs and takes no more.
+    kinds = _PARALLEL_SIZES[:-1] if "--enable-dp-attention" in options else _PARALLEL_SIZES
+    given = [size for names in kinds if (size := next((options[name] for name in names if name in options), None))]
+    if not given or serve.gpus == "all" or options.keys() & _SEVERAL_HOSTS:
         return
     if not all(re.fullmatch(r"[0-9]{1,4}", value) for _, value in given):
         return
@@ -89,13 +89,14 @@ def _parallel_size(serve: Serve) -> Findings:
 
 def _listening(serve: Serve) -> Findings:
     bridged = serve.runtime == "docker" and serve.network_mode != "host"
-    hosts = [_option(serve, "--host", "--hostname")]
+    options = _options(serve)
+    hosts = [options.get("--host"), options.get("--hostname")]
     hosts += [(("environment", name), str(serve.environment.get(name))) for name in ("LLAMA_ARG_HOST", "HOST")]
     for at, address in (host for host in hosts if host and bridged):
         if re.fullmatch(r"127\.[\d.]+|localhost|\[?::1\]?", address):
             yield at, "an engine bound to loopback cannot be reached through a published port: use ${{ host }}"
     expected = (serve.container_port if bridged else None) or serve.port
-    if (port := _option(serve, "--port")) and port[1].isdigit() and port[1] != str(expected):
+    if (port := options.get("--port")) and port[1].isdigit() and port[1] != str(expected):
         fix = "use ${{ port }}" + (f", or add `container_port: {port[1]}`" if bridged else "")
         yield (
             port[0],

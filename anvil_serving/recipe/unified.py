@@ -3,6 +3,7 @@
 import codecs
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 _HUNK = re.compile(rb"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
@@ -50,7 +51,8 @@ def normalised(diff: bytes) -> bytes:
     return diff.replace(b"\r\n", b"\n") if re.search(rb"(?m)^\+\+\+ .*\r$", diff) else diff
 
 
-def parse(diff: bytes) -> list[FileDiff]:
+@lru_cache(maxsize=8)
+def parse(diff: bytes) -> tuple[FileDiff, ...]:
     """Each file's part. Text between the parts, such as a commit message, is passed over."""
     lines = [line if line.endswith(b"\n") else line + b"\n" for line in _lines(normalised(diff))]
     parts, at = [], 0
@@ -68,7 +70,7 @@ def parse(diff: bytes) -> list[FileDiff]:
         parts.append(FileDiff(old_name, new_name, tuple(hunks)))
     if not parts or not all(part.hunks for part in parts):
         raise DiffError("there is no unified diff (---, +++ and @@ lines): make one with `diff -u` or `git diff`")
-    return parts
+    return tuple(parts)
 
 
 def _lines(content: bytes) -> list[bytes]:
@@ -78,8 +80,12 @@ def _lines(content: bytes) -> list[bytes]:
 def _name(header: bytes) -> str:
     name = header[4:].split(b"\t")[0].strip()
     if name.startswith(b'"'):  # git quotes a name that has an accent, in C's escapes
-        name = name.strip(b'"').decode("unicode_escape", "replace").encode("latin-1", "replace")
+        name = re.sub(rb"\\([0-3][0-7]{2}|.)", _unescaped, name[1:-1])
     return name.decode(errors="replace")
+
+
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    return bytes([int(escape[1], 8)]) if len(escape[1]) == 3 else escape[1]
 
 
 def _hunk(lines: list[bytes], at: int) -> tuple[Hunk, int]:
@@ -106,7 +112,7 @@ def _hunk(lines: list[bytes], at: int) -> tuple[Hunk, int]:
 
 def part_for(diff: bytes, path: str) -> list[FileDiff]:
     """What the diff does to `path`: its only part, or those whose name shares the longest ending with the path."""
-    parts = parse(diff)
+    parts = list(parse(diff))
     if len(parts) > 1:
         scores = [max(_shared_ending(name, path) for name in (part.old_name, part.new_name)) for part in parts]
         best = max(scores)
