@@ -1,0 +1,205 @@
+"""A container that exists, put into Compose's words. What its image already gives it is left out."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from anvil_serving.authoring.importing.offer import Offer, Source
+from anvil_serving.authoring.importing.service import Running, Spec
+from anvil_serving.errors import Failure, InvalidInput, Refused
+from anvil_serving.home import Home
+from anvil_serving.runtimes.docker import gpus
+from anvil_serving.runtimes.docker.container import Container, variables
+from anvil_serving.runtimes.docker.daemon import Daemon, Json
+from anvil_serving.runtimes.docker.images import Image, Images
+from anvil_serving.runtimes.docker.neighbours import DockerNeighbourhood
+from anvil_serving.runtimes.docker.reference import Reference, digest_of
+from anvil_serving.runtimes.docker.site import HOME_LABEL
+
+_DEFAULT_SHM = 64 << 20
+_MANAGED_LABELS = ("com.docker.compose.", "desktop.docker.io/", "anvil-serving.")
+_BEYOND_RECIPES = {
+    **{"Privileged": "--privileged", "PidMode": "--pid", "UTSMode": "--uts", "UsernsMode": "--userns"},
+    **{"CapDrop": "--cap-drop", "GroupAdd": "--group-add", "Dns": "--dns", "DnsSearch": "--dns-search"},
+    **{"DnsOptions": "--dns-option", "Sysctls": "--sysctl", "NanoCpus": "--cpus", "CpuShares": "--cpu-shares"},
+    **{"CpuQuota": "--cpu-quota", "CpusetMems": "--cpuset-mems", "Links": "--link", "PidsLimit": "--pids-limit"},
+    **{"MemoryReservation": "--memory-reservation", "OomKillDisable": "--oom-kill-disable"},
+    **{"OomScoreAdj": "--oom-score-adj", "CgroupParent": "--cgroup-parent", "StorageOpt": "--storage-opt"},
+    **{"DeviceCgroupRules": "--device-cgroup-rule", "BlkioWeight": "--blkio-weight"},
+}
+
+
+def read_container(name: str, home: Home) -> Source:
+    daemon = Daemon()
+    container = Container.find(daemon, name) if re.fullmatch(r"/?\w[\w.-]*", name) else None
+    if container is None:
+        raise InvalidInput("no_such_container", f"There is no container named {name}.", next="docker ps")
+    if container.name.startswith("anvil-") and HOME_LABEL in container.labels:
+        message = f"{container.name} is a serve of the home {container.labels[HOME_LABEL]}, and has a recipe already."
+        raise Refused("already_managed", message, next="anvil-serving mode status")
+    image = Images(daemon, home).named(container.image) or Image(container.image, (), (), {}, None)
+    spec = {"image": _pin(container, image), **_launch(container, image.config), **_settings(container, image.config)}
+    spec |= {flag: True for key, flag in _BEYOND_RECIPES.items() if container.host.get(key)}
+    running = Running(tuple(image.config.get("Entrypoint") or ()), _listening(container, home))
+    offer = Offer(
+        name=container.labels.get("com.docker.compose.service") or container.name,
+        spec={key: value for key, value in spec.items() if value or (key, value) == ("entrypoint", [])},
+        not_carried=list(_left_behind(container, image.config)),
+        running=running,
+    )
+    return Source(f"the container {container.name}", None, [offer], is_compose=False)
+
+
+def _pin(container: Container, image: Image) -> str:
+    """The digest that it runs, whatever its tag has moved to since. A local build has only its id."""
+    with suppress(InvalidInput):
+        typed = Reference.parse(container.config["Image"])
+        for known in map(Reference.parse, image.digests):
+            if (known.registry, known.path) == (typed.registry, typed.path):
+                return f"{typed.unpinned}@{typed.digest or known.digest}"
+    return next((pin for pin in image.digests if digest_of(pin).startswith("sha256:")), image.id)
+
+
+def _launch(container: Container, defaults: Json) -> Spec:
+    entrypoint = [word for word in container.config.get("Entrypoint") or () if word]
+    inherited = variables(defaults)
+    claimed = gpus.claimed(container)
+    return {
+        "entrypoint": None if entrypoint == (defaults.get("Entrypoint") or []) else entrypoint,
+        "command": container.config.get("Cmd"),
+        "environment": {
+            name: value
+            for name, value in container.environment.items()
+            if inherited.get(name) != value and name != gpus.VISIBLE
+        },
+        "gpus": claimed if claimed in ("all", ()) else [{"device_ids": list(claimed)}],
+        "ports": _ports(container),
+        "volumes": [_volume(mount) for mount in _own_mounts(container, defaults)],
+    }
+
+
+def _ports(container: Container) -> list[Spec]:
+    """Docker lists a port that is published on every address twice, for IPv4 and for IPv6."""
+    published = container.published()
+    return [
+        {
+            "target": inside.partition("/")[0],
+            "protocol": inside.partition("/")[2],
+            "published": port,
+            "host_ip": address,
+        }
+        for inside, address, port in sorted(published)
+        if address != "::" or (inside, "0.0.0.0", port) not in published
+    ]
+
+
+def _is_anonymous(mount: Json) -> bool:
+    return mount["Type"] == "volume" and bool(re.fullmatch(r"[0-9a-f]{64}", mount["Name"]))
+
+
+def _own_mounts(container: Container, defaults: Json) -> list[Json]:
+    declared = {path.rstrip("/") for path in defaults.get("Volumes") or ()}
+    own = (mount for mount in container.mounts if not (_is_anonymous(mount) and mount["Destination"] in declared))
+    return sorted(own, key=lambda mount: mount["Destination"])
+
+
+def _volume(mount: Json) -> Spec:
+    source = None if _is_anonymous(mount) else mount.get("Name") or mount.get("Source") or None
+    options = [option for option in (mount.get("Mode") or "").split(",") if option in ("z", "Z")]
+    return {
+        "type": mount["Type"],
+        "source": source,
+        "target": mount["Destination"],
+        "read_only": not mount["RW"],
+        "options": options if mount["Type"] == "bind" else [],
+    }
+
+
+def _settings(container: Container, defaults: Json) -> Spec:
+    host, config = container.host, container.config
+    mode, inherited = host.get("NetworkMode") or "", defaults.get("Labels") or {}
+    # Docker adds this by itself to a container that shares a namespace with the host.
+    implied = "label=disable" if "host" in (host.get("IpcMode"), host.get("PidMode")) or host["Privileged"] else None
+    return {
+        "ipc": host.get("IpcMode") not in ("private", "shareable") and host.get("IpcMode"),
+        "shm_size": host.get("ShmSize") != _DEFAULT_SHM and _size(host.get("ShmSize")),
+        "ulimits": {limit["Name"]: _limit(limit) for limit in host.get("Ulimits") or ()},
+        "network_mode": (mode in ("host", "none") or ":" in mode) and mode,
+        "networks": dict(_networks(container)),
+        "extra_hosts": host.get("ExtraHosts"),
+        "user": config["User"] != defaults.get("User") and config["User"],
+        "working_dir": config["WorkingDir"] != defaults.get("WorkingDir") and config["WorkingDir"],
+        "cap_add": host.get("CapAdd"),
+        "security_opt": [option for option in host.get("SecurityOpt") or () if option != implied],
+        "devices": [_device(device) for device in host.get("Devices") or ()],
+        "read_only": host.get("ReadonlyRootfs"),
+        "tmpfs": [f"{path}:{options}".removesuffix(":") for path, options in (host.get("Tmpfs") or {}).items()],
+        "init": host.get("Init"),
+        "restart": container.restart != "no" and container.restart,
+        "stop_grace_period": (config.get("StopTimeout") or 0) > 0 and f"{config['StopTimeout']}s",
+        "mem_limit": _size(host.get("Memory")),
+        "cpuset": host.get("CpusetCpus"),
+        "labels": {
+            name: value
+            for name, value in container.labels.items()
+            if inherited.get(name) != value and not name.startswith(_MANAGED_LABELS)
+        },
+    }
+
+
+def _size(size: int | None) -> str | None:
+    exact = (
+        f"{size >> shift}{unit}" for shift, unit in ((30, "g"), (20, "m"), (0, "")) if size and size % 2**shift == 0
+    )
+    return next(exact, None)
+
+
+def _limit(limit: Json) -> object:
+    return limit["Soft"] if limit["Soft"] == limit["Hard"] else {"soft": limit["Soft"], "hard": limit["Hard"]}
+
+
+def _device(device: Json) -> str:
+    text = "{PathOnHost}:{PathInContainer}:{CgroupPermissions}".format(**device).removesuffix(":rwm")
+    return device["PathOnHost"] if text == "{PathOnHost}:{PathOnHost}".format(**device) else text
+
+
+def _networks(container: Container) -> Iterator[tuple[str, Spec]]:
+    joined = container.network.get("Networks") or {}
+    for network, endpoint in joined.items():
+        if network not in ("bridge", "host", "none"):
+            aliases = [alias for alias in endpoint.get("Aliases") or () if alias != container.id[:12]]
+            yield network, {"aliases": list(dict.fromkeys([*aliases, container.name]))}
+    if "bridge" in joined and len(joined) > 1:
+        yield "bridge", {}
+
+
+def _listening(container: Container, home: Home) -> tuple[int, ...]:
+    if container.host.get("NetworkMode") != "host":
+        return ()
+    neighbours = DockerNeighbourhood(home, lambda digest: b"").neighbours([])
+    return next((neighbour.ports for neighbour in neighbours if neighbour.id == container.id), ())
+
+
+def _left_behind(container: Container, defaults: Json) -> Iterator[str]:
+    for key, what in (("Healthcheck", "its health check"), ("StopSignal", "--stop-signal")):
+        if container.config.get(key) not in (None, defaults.get(key)):
+            yield f"{what}: a recipe has no such setting"
+    if (container.host.get("LogConfig") or {}).get("Config"):
+        yield "its logging options: a serve gets those of Docker's configuration"
+    if container.host.get("Runtime") not in (None, "", "runc", "nvidia"):
+        yield "--runtime: a serve runs under Docker's default runtime"
+    for mount in filter(_is_anonymous, container.mounts):
+        yield f"the contents of {mount['Destination']}: an unnamed volume starts empty each time"
+    if edited := _edited_sources(container):
+        more = f" and {len(edited) - 5} more" if len(edited) > 5 else ""
+        yield f"changes made inside it to {', '.join(edited[:5])}{more}: `recipe patch` can hold them"
+
+
+def _edited_sources(container: Container) -> list[str]:
+    """A fix made with `docker exec` or `docker cp` would be missing on the way back."""
+    try:
+        changes = container.daemon.call(f"compare {container.name} with its image", lambda api: api.diff(container.id))
+    except Failure:
+        return ["files that Docker did not list in time"]
+    modified = (change["Path"] for change in changes or () if change["Kind"] == 0)
+    return sorted(path for path in modified if re.search(r"\.(py|so|sh|jinja)$", path))

@@ -1,0 +1,98 @@
+"""Which GPUs a container gets, from the several ways of asking for them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Gpus = tuple[str, ...] | Literal["all"]
+
+MAX_COUNT = 256
+
+_CDI = "nvidia.com/gpu="
+_GPU = re.compile(r"(?i)\d{1,4}|(?:GPU|MIG)-[\w/-]+")
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    gpus: Gpus = ()
+    counted: bool = False
+    """It asked for a number of GPUs, and Docker gives the first ones."""
+
+
+def is_gpu_device(device: object) -> bool:
+    return _source(device).startswith((_CDI, "/dev/nvidia"))
+
+
+def gpu_request(spec: Mapping[str, Any]) -> GpuRequest:
+    requests = list(_requests(spec))
+    names = [name for request in requests for name in _requested(request)]
+    for device in spec["devices"] if isinstance(spec.get("devices"), list) else ():
+        if node := re.match(rf"{re.escape(_CDI)}(.+)|/dev/nvidia(\d+)", _source(device)):
+            names.append(node[1] or node[2])
+    if not names and spec.get("runtime") == "nvidia":
+        names = ["all"]
+    counted = any(str(request.get("count")).isdigit() and not request.get("device_ids") for request in requests)
+    return GpuRequest(_named(",".join(names)), counted)
+
+
+def narrowed(request: GpuRequest, environment: dict[str, str], notes: list[str]) -> Gpus:
+    """A serve claims the GPUs that it uses, so a choice by variable is taken out of `environment` and into `gpus`."""
+    gpus = request.gpus
+    visible = environment.pop("NVIDIA_VISIBLE_DEVICES", None)
+    if visible and gpus in ("all", ()):
+        gpus = _named(visible) or gpus
+    if visible is not None:
+        notes.append("NVIDIA_VISIBLE_DEVICES is gone: `gpus` chooses the GPUs")
+    if request.counted and gpus != "all":
+        notes.append("it asked for a number of GPUs, and Docker gives the first ones: check `gpus`")
+    if chosen := _among(gpus, environment.get("CUDA_VISIBLE_DEVICES", "")):
+        del environment["CUDA_VISIBLE_DEVICES"]
+        notes.append("CUDA_VISIBLE_DEVICES became `gpus`, so that only the GPUs in use are claimed")
+    return chosen or gpus
+
+
+def overlap(one: Gpus, other: Gpus) -> bool:
+    return bool(one and other and ("all" in (one, other) or set(one) & set(other)))
+
+
+def _among(granted: Gpus, cuda: str) -> tuple[str, ...]:
+    """CUDA counts within the GPUs that the container was given. Empty where that cannot be followed."""
+    names = tuple(name.strip() for name in cuda.split(","))
+    if not granted or not all(map(_GPU.fullmatch, names)) or len(set(names)) < len(names):
+        return ()
+    if granted == "all" or not any(map(str.isdigit, names)):
+        return names
+    within = all(name.isdigit() and int(name) < len(granted) for name in names)
+    return tuple(granted[int(name)] for name in names) if within else ()
+
+
+def _source(device: object) -> str:
+    return str(device.get("source") if isinstance(device, dict) else device)
+
+
+def _requests(spec: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    reserved: Any = spec
+    for key in ("deploy", "resources", "reservations", "devices"):
+        reserved = reserved.get(key) if isinstance(reserved, dict) else None
+    for written in (spec.get("gpus"), reserved):
+        for request in written if isinstance(written, list) else filter(None, [written]):
+            yield request if isinstance(request, dict) else {"count": request}
+
+
+def _requested(request: Mapping[str, Any]) -> list[str]:
+    if request.get("driver") not in (None, "", "nvidia", "cdi"):
+        raise ValueError(f"a recipe claims only NVIDIA GPUs, not those of {request['driver']}: use `devices`")
+    if ids := request.get("device_ids"):
+        return [str(name).removeprefix(_CDI) for name in (ids if isinstance(ids, list) else [ids])]
+    count = str(request.get("count") or "all").lower()
+    if count in ("all", "-1"):
+        return ["all"]
+    if not re.fullmatch(r"[0-9]{1,3}", count) or int(count) > MAX_COUNT:
+        raise ValueError(f"a count of GPUs is `all` or a number up to {MAX_COUNT}")
+    return [str(index) for index in range(int(count))]
+
+
+def _named(text: str) -> Gpus:
+    names = [name for name in map(str.strip, text.split(",")) if name.lower() not in ("", "none", "void")]
+    return "all" if "all" in map(str.lower, names) else tuple(dict.fromkeys(names))

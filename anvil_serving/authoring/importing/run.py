@@ -1,0 +1,147 @@
+"""An import from end to end: read, choose, work out, check with the recipe loader, write."""
+
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+from anvil_serving.authoring.importing.choice import choose, verdict
+from anvil_serving.authoring.importing.compose_file import read_compose
+from anvil_serving.authoring.importing.gpus import overlap
+from anvil_serving.authoring.importing.judging import judge
+from anvil_serving.authoring.importing.listening import Listening
+from anvil_serving.authoring.importing.marks import unmarked
+from anvil_serving.authoring.importing.offer import Source, services_of
+from anvil_serving.authoring.importing.run_line import has_run_line, read_run_lines
+from anvil_serving.authoring.importing.serve import Draft, draft
+from anvil_serving.authoring.importing.variables import decoded, read_text
+from anvil_serving.authoring.importing.writing import Folders, recipe_text, serve_document
+from anvil_serving.engines.openai import listed_models
+from anvil_serving.errors import InvalidInput
+from anvil_serving.home import write_atomically
+from anvil_serving.recipe.document import MAX_BYTES, absolute
+from anvil_serving.recipe.models import IDLE
+from anvil_serving.recipe.nodes import shown
+from anvil_serving.recipe.rules import NAME
+from anvil_serving.runtimes.docker.reference import Reference, is_image_id
+from anvil_serving.values import Value
+
+STDIN = "-"
+
+
+class Imported(Value):
+    name: str
+    serves: tuple[str, ...]
+    left_out: tuple[str, ...]
+    not_carried: tuple[str, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    """What `recipe validate` will warn about."""
+    secrets: tuple[str, ...]
+    """The variables that must be set when the recipe is entered."""
+    pinned: bool
+    recipe: str
+
+
+def read_files(names: Sequence[str], env_files: Sequence[Path]) -> Source:
+    texts = {absolute("stdin" if name == STDIN else name): _text(name) for name in names}
+    first, text = next(iter(texts.items()))
+    if not has_run_line(text):
+        return read_compose(texts, [absolute(path) for path in env_files])
+    if len(texts) > 1 or env_files:
+        raise InvalidInput("usage", "Only Compose files can be laid over each other, or take --env-file.")
+    return read_run_lines(text, shown(first))
+
+
+def import_source(source: Source, services: Sequence[str], name: str | None, output: Path | None) -> Imported:
+    chosen = choose(source, services)
+    left_out = [
+        f"{offer.name}: {'not chosen' if services else verdict(offer)}"
+        for offer in source.offers
+        if offer not in chosen
+    ]
+    drafts = {_usable(service.name): draft(service, _listed) for service in services_of(replace(source, offers=chosen))}
+    if len(drafts) < len(chosen):
+        raise InvalidInput("service_needed", "Two services have names that differ only in what a serve's cannot hold.")
+    _review(drafts)
+    folders = Folders(source.folder, output.parent if output else Path.cwd())
+    serves = {serve: serve_document(each, folders) for serve, each in drafts.items()}
+    name = name or _usable(output.stem if output else next(iter(drafts)))
+    judged = judge(name, serves, source.name)
+    not_carried = [*source.not_carried, *_lines(drafts, "not_carried"), *judged.removed]
+    sections = {"Left out": left_out, "Not carried over": not_carried, "Notes": list(_lines(drafts, "notes"))}
+    comments = [
+        line for title, lines in sections.items() if lines for line in (f"{title}:", *(f"  {x}" for x in lines))
+    ]
+    references = (secret for each in drafts.values() for secret in each.references.values())
+    return Imported(
+        name=name,
+        serves=tuple(serves),
+        left_out=tuple(left_out),
+        not_carried=tuple(not_carried),
+        notes=tuple(sections["Notes"]),
+        warnings=judged.warnings,
+        secrets=tuple(dict.fromkeys(s.from_env for s in references if s.from_env and not s.optional)),
+        pinned=judged.pinned,
+        recipe=recipe_text(name, serves, [f"Imported from {source.name}.", *comments]),
+    )
+
+
+def require_free(output: Path, inputs: Sequence[str | Path], *, force: bool) -> None:
+    if output.exists() and any(Path(path).exists() and output.samefile(path) for path in inputs if path != STDIN):
+        raise InvalidInput("output_exists", f"{shown(output)} is what is being imported.", next="Choose another name.")
+    if output.is_dir():
+        raise InvalidInput("output_exists", f"{shown(output)} is a folder.", next="Name a file, such as recipe.yaml.")
+    if os.path.lexists(output) and not (force and (output.is_file() or output.is_symlink())):
+        raise InvalidInput("output_exists", f"{shown(output)} exists.", next="Choose another name, or add --force.")
+
+
+def write(imported: Imported, output: Path) -> None:
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(output, imported.recipe.encode(), 0o644)
+    except OSError as error:
+        raise InvalidInput("cannot_write", f"Cannot write {shown(output)}: {error.strerror}.") from error
+
+
+def _text(name: str) -> str:
+    if name != STDIN:
+        return read_text(absolute(name))
+    if len(content := sys.stdin.buffer.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise InvalidInput("invalid_file", f"The input is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    return decoded(content, "The input")
+
+
+def _usable(name: str) -> str:
+    if re.fullmatch(NAME, name) and name.lower() != IDLE:
+        return name
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    plain = re.sub(r"[^A-Za-z0-9_.-]+", "-", plain).strip("_.-")[:63]
+    return plain if plain and plain.lower() != IDLE else "imported"
+
+
+def _listed(place: Listening, key: str | None) -> tuple[str, str] | None:
+    models = listed_models(place.url, key) if place.port else ()
+    return (models[0].id, models[0].owned_by or "") if models else None
+
+
+def _review(drafts: dict[str, Draft]) -> None:
+    for name, each in drafts.items():
+        if not each.service.image:
+            raise InvalidInput("import_incomplete", f"{each.service.name} has no image.", next="Give it an `image`.")
+        if not is_image_id(each.service.image):
+            Reference.parse(each.service.image)
+        if name != each.service.name:
+            each.service.notes.append(f"it was named {each.service.name}, which a serve cannot be")
+    for one, other in combinations(drafts.values(), 2):
+        if overlap(one.gpus, other.gpus):
+            one.shared = other.shared = True
+
+
+def _lines(drafts: dict[str, Draft], kind: str) -> Iterator[str]:
+    for name, each in drafts.items():
+        yield from (unmarked(f"{name}: {line}") for line in dict.fromkeys(getattr(each.service, kind)))

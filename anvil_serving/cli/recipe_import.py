@@ -1,0 +1,92 @@
+"""`recipe import`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from anvil_serving.cli.output import JsonFlag, finish, say
+from anvil_serving.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from anvil_serving.authoring.importing.run import Imported
+
+
+def import_(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SOURCE]...",
+            help="A Compose file and any that are laid over it, or a file with a `docker run` line; - reads stdin.",
+        ),
+    ] = None,
+    container: Annotated[str | None, typer.Option(metavar="NAME", help="Import this container instead.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The recipe to write. Default: print it.")
+    ] = None,
+    service: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Import this service. May be given several times.")
+    ] = None,
+    env_file: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Variables for a Compose file, in place of its .env.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The mode's name. Default: FILE's.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a recipe from a Compose file, a `docker run` line or a container."""
+    from anvil_serving.authoring.importing import run
+    from anvil_serving.recipe.document import absolute
+
+    if bool(sources) == (container is not None) or (container is not None and (service or env_file)):
+        message = "Give either a SOURCE, or --container NAME with no --service or --env-file."
+        raise InvalidInput("usage", message, next="anvil-serving recipe import compose.yaml --output recipe.yaml")
+    target = absolute(output) if output else None
+    if target:
+        run.require_free(target, [*(sources or ()), *(env_file or ())], force=force)
+    if container is not None:
+        from anvil_serving.authoring.importing.container import read_container
+        from anvil_serving.home import Home
+
+        source = read_container(container, Home.locate())
+    else:
+        source = run.read_files(sources or (), env_file or ())
+    imported = run.import_source(source, service or (), name, target)
+    if target:
+        run.write(imported, target)
+    steps = _next_steps(imported, output, container)
+    document = {**imported.model_dump(), "output": str(target) if target else None, "next": steps}
+    finish(as_json, document, lambda: _show(imported, output, steps))
+
+
+def _next_steps(imported: "Imported", output: Path | None, container: str | None) -> list[str]:
+    file = shlex.quote(str(output)) if output else "FILE"
+    steps = [f"export {name}=..." for name in imported.secrets]
+    if not imported.pinned:
+        steps.append(f"anvil-serving recipe pin {file}")
+    use = f"adopt {file} --container {container}" if container else f"enter {file} --preview"
+    return [*steps, f"anvil-serving mode {use}"]
+
+
+def _show(imported: "Imported", output: Path | None, steps: list[str]) -> None:
+    """With no file to write, stdout is the recipe alone."""
+    aside = output is None
+    if aside:
+        print(imported.recipe, end="")
+    else:
+        say(f"Wrote {output}: the mode {imported.name}, with {', '.join(imported.serves)}.", "green")
+    sections = {
+        "Left out": imported.left_out,
+        "Not carried over": imported.not_carried,
+        "Notes": imported.notes,
+        "Warnings": imported.warnings,
+        "Next": steps,
+    }
+    for title, lines in sections.items():
+        if lines:
+            say(title, bold=True, stderr=aside)
+        for line in lines:
+            say(f"  {line}", stderr=aside)
