@@ -22,6 +22,18 @@ class Check(Value):
     warning: bool = False
 
 
+def passed(name: str, detail: str) -> Check:
+    return Check(name=name, ok=True, detail=detail)
+
+
+def warned(name: str, detail: str) -> Check:
+    return Check(name=name, ok=True, detail=detail, warning=True)
+
+
+def failed(name: str, detail: str) -> Check:
+    return Check(name=name, ok=False, detail=detail)
+
+
 def sha256(content: bytes) -> str:
     return "sha256:" + hashlib.sha256(content).hexdigest()
 

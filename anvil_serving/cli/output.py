@@ -1,6 +1,8 @@
 """How every command ends: one JSON object or text for people, and an exit code."""
 
+import errno
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +15,8 @@ from anvil_serving.errors import AnvilError, Exit
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+    from anvil_serving.values import Check
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
@@ -45,12 +49,30 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str =
         say(indent + text.rstrip(), bold=number == 0)
 
 
+def show_checks(checks: Iterable["Check"]) -> None:
+    for check in checks:
+        mark, colour = ("FAIL", "red") if not check.ok else ("warn", "yellow") if check.warning else ("ok", None)
+        say(f"  {mark:<5} {check.name}: " + check.detail.replace("\n", "\n" + " " * 8), colour)
+
+
 def finish(as_json: bool, document: Mapping[str, object], render: Callable[[], None], code: Exit = Exit.OK) -> NoReturn:
     """With a code other than OK, `document` should hold `error: {code, message}`."""
-    if as_json:
-        print(json.dumps(document, indent=2, allow_nan=False), flush=True)
-    else:
-        render()
+    try:
+        if as_json:
+            print(json.dumps(document, indent=2, allow_nan=False))
+        else:
+            render()
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            # The reader has gone. Python would try to flush again at exit, and change the exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)
 
 

@@ -57,5 +57,7 @@ def export(ledger: Ledger) -> Iterator[dict[str, object]]:
     for event in ledger.events():
         fresh = [digest for digest in event.data.get("blobs", ()) if digest not in given]
         given.update(fresh)
-        contents = {digest: base64.b64encode(blob).decode() for digest in fresh if (blob := ledger.blob(digest)) is not None}
+        contents = {
+            digest: base64.b64encode(blob).decode() for digest in fresh if (blob := ledger.blob(digest)) is not None
+        }
         yield document(event) | ({"contents": contents} if contents else {})

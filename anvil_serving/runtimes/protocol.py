@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 from anvil_serving.progress import Progress
+from anvil_serving.recipe.launch import served_name
 from anvil_serving.recipe.resolved import ResolvedServe
 from anvil_serving.values import Check, Value
 
@@ -31,6 +32,16 @@ class Instance(Value):
     @property
     def name(self) -> str:
         return self.serve.name
+
+    @property
+    def served_as(self) -> str | None:
+        """The id that it must list. That can hold a path, which is another inside a container."""
+        paths = self.weights
+        if paths and self.serve.runtime == "docker":
+            from anvil_serving.runtimes.docker.mounts import weight_paths
+
+            paths = weight_paths(paths)
+        return served_name(self.serve, paths)
 
     @property
     def url(self) -> str:

@@ -1,0 +1,121 @@
+"""`mode status`."""
+
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from anvil_serving.cli.mode import current_host
+from anvil_serving.cli.output import JsonFlag, error_document, finish, say, show_checks, show_error, table
+from anvil_serving.errors import AnvilError, Exit
+
+if TYPE_CHECKING:
+    from anvil_serving.mode.status import HostStatus
+
+
+def status(
+    deep: Annotated[bool, typer.Option("--deep", help="Also send a real request to each serve and alias.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the current mode, and whether the host is still as the ledger says."""
+    from anvil_serving.mode.status import host_status
+
+    found = host_status(current_host(), deep=deep)
+    document, error = _document(found), _error(found)
+    if error:
+        document["error"] = error_document(error)
+    code = {"drifted": Exit.VERDICT, "unfinished": Exit.UNFINISHED}.get(found.state, Exit.OK)
+    finish(as_json, document, lambda: _show(found, document, error), code)
+
+
+def _document(found: "HostStatus") -> dict[str, Any]:
+    from anvil_serving.values import timestamp
+
+    seen, state = found.seen, found.seen.state
+    failing = {check.name: check.detail for check in found.deep if not check.ok}
+    serves = []
+    for each in state.deployment.instances:
+        problem = seen.health_of(each).problem or failing.get(f"serve {each.name}")
+        serves.append(
+            {"name": each.name, "url": each.url, "ok": not problem, "detail": problem or "", "gpus": each.gpus}
+        )
+    routes = [
+        route.model_dump() | ({"ok": False, "detail": why} if (why := failing.get(f"route {route.alias}")) else {})
+        for route in seen.routes
+    ]
+    lease, intent = state.lease, found.unfinished and found.unfinished.last("intent")
+    return {
+        "mode": state.name,
+        "state": found.state,
+        "serves": serves,
+        "routes": routes,
+        "stack": found.stack,
+        "transition": found.unfinished.number if found.unfinished else state.deployment.transition or None,
+        "phase": intent.data["phase"] if intent else None,
+        "step": intent and {key: intent.data[key] for key in ("action", "target", "undo")} | {"since": intent.time},
+        "to": found.unfinished and found.unfinished.started.data["to"],
+        "running": found.running,
+        "holders": [holder.model_dump() for holder in found.holders],
+        "lease": lease
+        and {
+            "returns_to": lease.returns_to,
+            "deadline": timestamp(lease.deadline),
+            "seconds_left": round(max(0, lease.deadline - time.time()), 1),
+        },
+        "displaced": [each.neighbour.name for each in state.displaced],
+        "kept": [each.instance.id for each in state.kept],
+        "checks": [check.model_dump() for check in (*found.deep, *found.way_back)],
+    }
+
+
+def _error(found: "HostStatus") -> AnvilError | None:
+    if found.state == "unfinished":
+        what = f"Transition {found.unfinished.number}" if found.unfinished else "A campaign"
+        now = "\n".join(found.running) or "nothing is running"
+        return AnvilError("unfinished", f"{what} is unfinished.", now=now, next="anvil-serving mode recover")
+    if found.state != "drifted":
+        return None
+    state = found.seen.state
+    repair = (
+        f"anvil-serving mode rollback --to {state.top and state.top.entered}   (repairs it, as entering it again does)"
+    )
+    lease = any(check.name == "lease" and not check.ok for check in found.way_back)
+    return AnvilError(
+        "drifted",
+        f"{state.name} has drifted.",
+        cause="\n".join(found.problems),
+        next="anvil-serving mode recover" if lease else repair,
+    )
+
+
+def _show(found: "HostStatus", document: dict[str, Any], error: AnvilError | None) -> None:
+    from anvil_serving.units import format_duration
+
+    colour = {"verified": "green", "idle": None, "changing": "yellow"}.get(found.state, "red")
+    say("idle" if found.state == "idle" else f"{document['mode'] or 'idle'}: {found.state}", colour, bold=True)
+    for holder in found.holders:
+        say(f"  {holder}")
+    if step := document["step"]:
+        where = "undoing" if step["undo"] else f"to {document['to']}"
+        doing = f"{document['phase']}: {step['action']} {step['target']}, since {step['since']}"
+        say(f"  transition {document['transition']}, {where}; {doing}")
+    if lease := document["lease"]:
+        left = format_duration(lease["seconds_left"])
+        say(f"  returns to {lease['returns_to']} in {left} ({lease['deadline']}), unless confirmed", "yellow")
+    if found.stack:
+        more = ["..."] if found.seen.state.depth > len(found.stack) else []
+        say(f"  stack: {' < '.join([*found.stack, *more, 'idle'])}")
+    for key, label in (("displaced", "displaced containers"), ("kept", "kept, stopped")):
+        if document[key]:
+            say(f"  {label}: {', '.join(document[key])}")
+    for key, columns in (("serves", ("name", "url")), ("routes", ("alias", "expected", "observed"))):
+        if document[key]:
+            say()
+            rows = ([*(row[c] or "-" for c in columns), "ok" if row["ok"] else row["detail"]] for row in document[key])
+            table([key[:-1].upper(), *map(str.upper, columns[1:]), "STATE"], rows, "  ")
+    if shown := [*found.deep, *(check for check in found.way_back if check.warning)]:
+        say()
+        show_checks(shown)
+    if error:
+        say()
+        show_error(error)

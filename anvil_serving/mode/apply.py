@@ -1,0 +1,115 @@
+"""Applying a plan: forward to the commit and on to the end, or back to the previous mode."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from anvil_serving.errors import AnvilError
+from anvil_serving.gpu.inventory import Inventory, inventory
+from anvil_serving.mode.executor import Executor
+from anvil_serving.mode.fault import Fault, explain
+from anvil_serving.mode.gate import Approval
+from anvil_serving.mode.health import presence, route_states
+from anvil_serving.mode.host import Host
+from anvil_serving.mode.journal import Journal
+from anvil_serving.mode.outcome import Outcome, what_runs
+from anvil_serving.mode.plan import Plan
+from anvil_serving.mode.planner import plan_rollback
+from anvil_serving.mode.proposal import Proposal
+from anvil_serving.mode.state import Deployment, State
+from anvil_serving.mode.timer import start_timer
+
+_ATTEMPTS = 2
+
+
+def apply(host: Host, proposal: Proposal, approval: Approval) -> Outcome:
+    plan, journal = proposal.plan, Journal(host, proposal.plan.transition)
+    journal.begin(proposal, approval)
+    executor = Executor(host, plan, journal)
+    if (fault := executor.until_commit()) is None:
+        return finish(executor)
+    journal.failed(fault)
+    if plan.request.command == "visit":  # The campaign's next transition clears up, and goes straight on.
+        return Outcome("unfinished", plan.transition, plan.source, wanted=plan.target.mode.name, fault=fault)
+    return roll_back(journal, plan, executor.begun, proposal.seen.state, fault)
+
+
+def roll_back(
+    journal: Journal, plan: Plan, begun: int, state: State, fault: Fault, earlier: Deployment | None = None
+) -> Outcome:
+    """The second attempt knows what the first found broken. `earlier` is what an attempt before these aimed at."""
+    host, journal.strict = journal.host, False
+    host.progress.phase("rollback", f"{fault.message} Going back to {plan.source.mode.name}.")
+    for _ in range(_ATTEMPTS):
+        revive_router(host, plan.source, plan.target)
+        back = _plan_way_back(host, plan, begun, state, earlier)
+        journal.begin_rollback(back)
+        executor = Executor(host, back, journal)
+        if (obstacle := executor.until_commit()) is None:
+            return replace(finish(executor), wanted=plan.target.mode.name, fault=fault)
+        journal.failed(obstacle, undo=True)
+        earlier = back.target
+    assert obstacle is not None
+    _readmit_survivors(host, plan.source)
+    outcome = _unfinished(journal, plan.source, [plan.source, back.target, plan.target], back, obstacle)
+    return replace(outcome, wanted=plan.target.mode.name, fault=fault)
+
+
+def finish(executor: Executor) -> Outcome:
+    host, plan, journal, run = executor.host, executor.plan, executor.journal, executor.run
+    with suppress(AnvilError):
+        start_timer(host.home, host.history.state().lease)
+    obstacle = executor.retire()
+    revive_router(host, run.target)
+    try:
+        if obstacle is None:
+            journal.finished(plan)
+    except AnvilError as error:
+        obstacle = explain(host, error)
+    if obstacle:
+        return _unfinished(journal, run.target, [run.target, plan.source], plan, obstacle)
+    outcome = Outcome("verified", plan.transition, run.target, run.checks, cut_streams=run.cut_streams)
+    return replace(outcome, outcome="rolled_back") if plan.is_rollback else outcome
+
+
+def revive_router(host: Host, *deployments: Deployment) -> None:
+    """The home's own router is part of the way back. Any other is its operator's to restart."""
+    if any(each.router and each.router.kind == "builtin" for each in deployments):
+        from anvil_serving.routers.builtin import revive
+
+        try:
+            if revive(host.home):
+                host.progress.note("the built-in router had died, and was started again")
+        except AnvilError as error:
+            host.progress.note(f"the built-in router has died, and does not start: {error}")
+
+
+def _plan_way_back(host: Host, plan: Plan, begun: int, state: State, earlier: Deployment | None) -> Plan:
+    previous, lost = plan.source, set()
+    for instance in (*previous.instances, *(earlier.instances if earlier else ())):
+        found = presence(host, instance)
+        with suppress(AnvilError):
+            if found.seen and (not found.running or host.history.failed_verification(instance, found.run)):
+                lost.add(instance.id)
+    lost |= previous.ids - earlier.ids if earlier else set()
+    misrouted = not all(route.ok for route in route_states(host, previous))
+    gpus = inventory() if any(instance.gpus for instance in plan.instances) else Inventory()
+    return plan_rollback(plan, begun, state, gpus, lost, misrouted)
+
+
+def _readmit_survivors(host: Host, previous: Deployment) -> None:
+    """A serve that would not stop may still serve, and should not be left drained."""
+    if previous.router and all(presence(host, instance).running for instance in previous.instances):
+        with suppress(AnvilError):
+            host.router(previous.router, host.reveal(previous)).switch(previous.bindings, ())
+
+
+def _unfinished(
+    journal: Journal, named: Deployment, owners: Sequence[Deployment], plan: Plan, obstacle: Fault
+) -> Outcome:
+    running = what_runs(journal.host, owners, plan.instances)
+    journal.record(
+        "unfinished",
+        {"mode": named.mode.name, "running": running, **obstacle.model_dump(include={"code", "message", "cause"})},
+    )
+    return Outcome("unfinished", plan.transition, named, obstacle=obstacle, running=running)

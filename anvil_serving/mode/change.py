@@ -1,0 +1,102 @@
+"""Previewing and changing the mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from anvil_serving.errors import AnvilError, Refused
+from anvil_serving.mode.apply import apply
+from anvil_serving.mode.gate import Approval
+from anvil_serving.mode.guard import guarded
+from anvil_serving.mode.host import Host
+from anvil_serving.mode.lock import changer, evaluators, exclusive, operator
+from anvil_serving.mode.outcome import Outcome
+from anvil_serving.mode.plan import Plan
+from anvil_serving.mode.proposal import Proposal, propose
+from anvil_serving.mode.request import Request
+from anvil_serving.mode.signals import interruptions
+from anvil_serving.mode.steps.routes import Switch
+from anvil_serving.mode.timer import start_timer
+from anvil_serving.mode.verify import brief_patience, verify
+from anvil_serving.values import Check, failed, warned
+
+
+def preview(host: Host, request: Request) -> Proposal:
+    proposal = propose(host, request)
+    return replace(proposal, checks=(*who_is_at_work(host), *proposal.checks))
+
+
+def change_mode(host: Host, request: Request, approval: Approval, command: str) -> Outcome:
+    with (
+        refusals_recorded(host, command),
+        exclusive(host.home, "change", command) as lock,
+        guarded(host.home, lock),
+        interruptions.watched(),
+    ):
+        proposal = propose(host, request, deep=approval.plan_id is not None)
+        approval = _admitted(proposal, approval)
+        return apply(host, proposal, approval) if proposal.plan.steps else _unchanged(host, proposal)
+
+
+def needs_approval(plan: Plan) -> bool:
+    """An adoption that finds its routes in place only looks, and records."""
+    adds_nothing = plan.request.command == "adopt" and not any(isinstance(step, Switch) for step in plan.steps)
+    return bool(plan.steps) and not (adds_nothing and not plan.leftovers)
+
+
+def who_is_at_work(host: Host) -> list[Check]:
+    if holder := changer(host.home):
+        return [failed("lock", f"{holder}; preview again when that has ended")]
+    return [warned("lock", f"{holder}; this is refused until that has ended") for holder in evaluators(host.home)]
+
+
+@contextmanager
+def refusals_recorded(host: Host, command: str) -> Iterator[None]:
+    try:
+        yield
+    except AnvilError as error:
+        record_refusal(host, command, error)
+        raise
+
+
+def record_refusal(host: Host, command: str, error: AnvilError) -> None:
+    """Also completes the error with what is serving now."""
+    error.cause = error.cause and host.vault.blank(error.cause)
+    error.document |= {"transition": None, "outcome": "refused", "mode": None}
+    with suppress(AnvilError):  # A ledger that cannot be used is itself the refusal.
+        error.document["mode"] = name = host.history.state().name
+        error.now = error.now or f"nothing was changed; the host is {f'in {name}' if name else 'idle'}"
+        data = {"command": command, "user": operator(), "code": error.code, "message": error.message}
+        host.ledger.append("refused", {**data, "cause": error.cause})
+
+
+def _admitted(proposal: Proposal, approval: Approval) -> Approval:
+    plan = proposal.plan
+    if refusal := proposal.refusal:
+        raise refusal
+    approval.require_current(plan.id)
+    if interruptions.reason:
+        raise Refused("interrupted", f"Interrupted by {interruptions.reason} before the first step.")
+    if not needs_approval(plan):
+        return approval if approval.plan_id else Approval(how="not needed")
+    approval.require(plan.id, plan.interrupts)
+    return approval
+
+
+def _unchanged(host: Host, proposal: Proposal) -> Outcome:
+    """A preview sends no completion, so only now can a serve with a dead core be found out."""
+    state = proposal.seen.state
+    deployment = state.deployment
+    checks = verify(host, deployment, brief_patience)
+    if problems := [f"{check.name}: {check.detail}" for check in checks if not check.ok]:
+        raise Refused(
+            "drifted",
+            f"{deployment.mode.name} is the current mode, but it does not verify.",
+            cause="\n".join(problems),
+            next="Run it with --preview again: the plan now includes the repair.",
+        )
+    if state.top:
+        for entry in filter(None, (state.top, host.history.below(state.top))):
+            host.vault.keep(entry.deployment.transition, [entry.deployment.mode], host.reveal(entry.deployment))
+    start_timer(host.home, state.lease)
+    return Outcome("unchanged", None, deployment, checks)

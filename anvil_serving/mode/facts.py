@@ -1,0 +1,77 @@
+"""What was seen on the host: all that the planner knows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from anvil_serving.gpu.inventory import Inventory
+from anvil_serving.mode.ownership import Other
+from anvil_serving.mode.state import Deployment, Displaced, State
+from anvil_serving.routers.protocol import RouteState
+from anvil_serving.runtimes.protocol import Instance, Neighbour
+from anvil_serving.values import Value
+
+
+@dataclass(frozen=True)
+class Health:
+    running: bool = True
+    problem: str | None = None
+    silent: bool = False
+    """Its only fault is that it does not list its model yet, as after a reboot."""
+    exists: bool = True
+    run: str | None = None
+    seen: bool = True
+    """False where the runtime could not be asked, so that nothing is known."""
+
+
+class Leftovers(Value):
+    """What an unfinished transition may have left."""
+
+    transition: int
+    instances: tuple[Instance, ...] = ()
+    stopped: tuple[str, ...] = ()
+    """The ids of the current mode's instances that it had begun to stop."""
+    routed: tuple[Deployment, ...] = ()
+    """Those whose routes a router may still have."""
+    displaced: tuple[Displaced, ...] = ()
+
+
+@dataclass(frozen=True)
+class Observation:
+    state: State = field(default_factory=State)
+    last_transition: int = 0
+    leftovers: Leftovers | None = None
+    health: Mapping[str, Health] = field(default_factory=dict)
+    """By id, of the current mode's instances, the kept ones and the leftovers."""
+    routes: Sequence[RouteState] = ()
+    unfetched: Sequence[Instance] = ()
+    """The serves of the current mode, and of the one beneath, whose image or weights have gone."""
+
+    gpus: Inventory = field(default_factory=Inventory)
+    others: Mapping[str, Sequence[Other]] = field(default_factory=dict)
+    """By claim."""
+    neighbours: Sequence[Neighbour] = ()
+    displaceable: Mapping[str, Displaced] = field(default_factory=dict)
+    """The containers that the request names, by those names."""
+    vanished: frozenset[str] = frozenset()
+    """The ids of displaced containers that someone has since removed."""
+    adoptable: Mapping[str, Neighbour] = field(default_factory=dict)
+    """By the name of the serve that each is to be."""
+    routed_already: bool = False
+    """The router already sends the wanted routes to the containers that are to be adopted."""
+
+    spare_ports: Sequence[int] = ()
+    weights: Mapping[str, dict[str, str]] = field(default_factory=dict)
+    """By the name of each wanted serve."""
+    inherited: dict[str, str] = field(default_factory=dict)
+
+    def health_of(self, instance: Instance) -> Health:
+        return self.health.get(instance.id, Health())
+
+    @property
+    def drift(self) -> list[str]:
+        """What is wrong with the current mode."""
+        instances = self.state.deployment.instances
+        serves = [f"{each.name}: {problem}" for each in instances if (problem := self.health_of(each).problem)]
+        return serves + [
+            f"{route.alias}: {route.detail or 'points elsewhere'}" for route in self.routes if not route.ok
+        ]

@@ -1,0 +1,105 @@
+"""Questions put to the ledger. Each is answered from an index, however long the ledger is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from anvil_serving.ledger.store import Event, Ledger, damaged
+from anvil_serving.mode.state import Entry, State
+from anvil_serving.runtimes.protocol import Instance
+from anvil_serving.values import sha256
+
+M = TypeVar("M", bound=BaseModel)
+
+_STATE_KINDS = ("committed", "rolled_back", "confirmed")
+
+
+@dataclass(frozen=True)
+class Open:
+    """The last transition, which has not finished."""
+
+    started: Event
+    events: tuple[Event, ...]
+
+    @property
+    def number(self) -> int:
+        return self.started.transition or 0
+
+    def last(self, kind: str) -> Event | None:
+        return next((event for event in reversed(self.events) if event.kind == kind), None)
+
+    @property
+    def decided(self) -> bool:
+        """The ledger says which mode the host is in, and only the clearing up is left."""
+        return bool(self.last("committed") or self.last("rolled_back"))
+
+    @property
+    def steps_begun(self) -> int:
+        """Of the plan itself, not of its rollback."""
+        intents = (event.data for event in self.events if event.kind == "intent")
+        return max((intent["step"] for intent in intents if not intent["undo"]), default=0)
+
+
+def health_topic(instance: Instance, run: str | None) -> str:
+    """Two modes can ask different things of one instance, and failing one says nothing of the other."""
+    asked = instance.serve.model_dump_json(include={"served_as", "probe", "api_key"})
+    return f"health:{instance.id}:{sha256(f'{run}{asked}'.encode())[-12:]}"
+
+
+class History:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+
+    def state(self) -> State:
+        events = (event for kind in _STATE_KINDS if (event := self.ledger.last(kind=kind)))
+        latest = max(events, key=lambda event: event.seq, default=None)
+        return self.state_at(latest) if latest else State()
+
+    def state_at(self, event: Event) -> State:
+        return self.read(State, event.data["state"])
+
+    def below(self, entry: Entry) -> Entry | None:
+        return self.read(Entry, entry.below) if entry.below else None
+
+    def stack(self, state: State) -> Iterator[Entry]:
+        """From the top down."""
+        entry = state.top
+        while entry:
+            yield entry
+            entry = self.below(entry)
+
+    def entry_at(self, state: State, depth: int) -> Entry | None:
+        return next((entry for entry in self.stack(state) if entry.depth == depth), None) if depth else None
+
+    def last_transition(self) -> int:
+        started = self.ledger.last(kind="started")
+        return (started and started.transition) or 0
+
+    def open_transition(self) -> Open | None:
+        started = self.ledger.last(kind="started")
+        if started is None or started.transition is None:
+            return None
+        finished = self.ledger.last(kind="finished")
+        if finished and finished.transition == started.transition:
+            return None
+        return Open(started, tuple(self.ledger.events(transition=started.transition)))
+
+    def failed_verification(self, instance: Instance, run: str | None) -> str | None:
+        """Why this run of an instance failed the last real request that it was sent, if it did."""
+        event = self.ledger.last(topic=health_topic(instance, run))
+        return event.data["problem"] if event else None
+
+    def restart_proven(self, fingerprint: str) -> int | None:
+        event = self.ledger.last(topic=f"restart:{fingerprint}")
+        return event.transition if event else None
+
+    def read(self, kind: type[M], digest: str) -> M:
+        blob = self.ledger.blob(digest)
+        if blob is None:
+            raise damaged(f"the blob {digest} is missing or was changed")
+        try:
+            return kind.model_validate_json(blob)
+        except ValidationError as error:
+            raise damaged(f"the blob {digest} is not a {kind.__name__} that this release knows") from error

@@ -1,0 +1,97 @@
+"""The host as one command sees it: its ledger, runtimes, routers and secrets."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from anvil_serving.errors import Failure, InfrastructureFailure
+from anvil_serving.home import Home, write_atomically
+from anvil_serving.ledger.store import Ledger
+from anvil_serving.mode.history import History
+from anvil_serving.mode.secrets import Vault
+from anvil_serving.mode.state import Deployment
+from anvil_serving.probes.endpoint import Endpoint
+from anvil_serving.progress import Progress
+from anvil_serving.recipe.resolved import Mode
+from anvil_serving.recipe.routing import Router
+from anvil_serving.recipe.scalars import Secret
+from anvil_serving.routers.protocol import Reveal, RouterClient
+from anvil_serving.routers.table import open_router
+from anvil_serving.runtimes.protocol import Instance, Neighbourhood, Runtime
+from anvil_serving.runtimes.table import open_neighbourhood, open_runtime
+from anvil_serving.values import sha256
+
+
+class Host:
+    def __init__(
+        self, home: Home, progress: Progress | None = None, offered: Mapping[str, bytes] | None = None
+    ) -> None:
+        """`offered` are the files of a recipe that has been loaded but not yet entered, by digest."""
+        self.home = home
+        self.progress = progress or Progress()
+        self.offered = dict(offered or {})
+        self.ledger = Ledger(home)
+        self.history = History(self.ledger)
+        self.vault = Vault(home)
+        self._runtimes: dict[str, Runtime] = {}
+
+    def runtime(self, instance: Instance) -> Runtime:
+        name = instance.serve.runtime
+        if name not in self._runtimes:
+            self._runtimes[name] = open_runtime(name, self.home, self.blob)
+        return self._runtimes[name]
+
+    @cached_property
+    def neighbourhood(self) -> Neighbourhood:
+        return open_neighbourhood(self.home, self.blob)
+
+    def router(self, config: Router, reveal: Reveal) -> RouterClient:
+        return open_router(config, self.home, reveal)
+
+    def reveal(self, deployment: Deployment) -> Reveal:
+        return self.vault.reveal(deployment.transition)
+
+    def blob(self, digest: str) -> bytes:
+        content = self.offered.get(digest)
+        if content is None and (content := self.stored_file(digest)) is None:
+            raise Failure("file_missing", f"The home no longer has the file {digest}.")
+        return content
+
+    def stored_file(self, digest: str) -> bytes | None:
+        if (content := self.ledger.blob(digest)) is not None:
+            return content
+        try:
+            content = (self.home.path / "carried" / digest.removeprefix("sha256:")).read_bytes()
+        except OSError:
+            return None
+        return content if sha256(content) == digest else None
+
+    def store_files(self, mode: Mode) -> list[bytes]:
+        """Gives the patches' bytes, for the ledger. A mounted file may be a key, so it goes into a private file."""
+        patches = []
+        for serve in mode.serves.values():
+            sources = {patch.diff or patch.file for patch in serve.patches}
+            for path, digest in serve.files.items():
+                if path in sources:
+                    patches.append(self.blob(digest))
+                elif self.stored_file(digest) is None:
+                    self._carry(digest)
+        return patches
+
+    def _carry(self, digest: str) -> None:
+        try:
+            write_atomically(self.home.folder("carried") / digest.removeprefix("sha256:"), self.blob(digest))
+        except OSError as error:
+            raise InfrastructureFailure("disk_failed", "Cannot write into the home.", cause=error.strerror) from error
+
+
+def endpoint_of(instance: Instance, reveal: Reveal) -> Endpoint:
+    serve = instance.serve
+    key = reveal(serve.api_key) if serve.api_key else None
+    return Endpoint(instance.url, instance.served_as or "", key, serve.engine)
+
+
+def secrets_of(instance: Instance, reveal: Reveal) -> dict[str, str]:
+    """By environment variable."""
+    wanted = instance.serve.environment.items()
+    values = {name: reveal(secret) for name, secret in wanted if isinstance(secret, Secret)}
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,156 @@
+"""Gathering the facts for a plan. Touches nothing, and sends our serves no completion."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from anvil_serving.errors import AnvilError
+from anvil_serving.gpu.inventory import Inventory, inventory
+from anvil_serving.mode.answers import answer_on
+from anvil_serving.mode.claims import claimed_port, claims_of, fixed_claims, neighbour_claims, port_claim
+from anvil_serving.mode.facts import Leftovers, Observation
+from anvil_serving.mode.health import health, presence, route_states
+from anvil_serving.mode.host import Host, secrets_of
+from anvil_serving.mode.ownership import other_holders, port_holder, port_is_free, spare_ports
+from anvil_serving.mode.placement import new_instance, place
+from anvil_serving.mode.plan import Plan
+from anvil_serving.mode.prove import weights_present
+from anvil_serving.mode.request import Destination, Request
+from anvil_serving.mode.state import Displaced, State
+from anvil_serving.mode.steps.neighbours import Displace
+from anvil_serving.mode.steps.serves import Stop
+from anvil_serving.recipe.launch import used_models
+from anvil_serving.recipe.resolved import Mode
+from anvil_serving.routers.protocol import Binding
+from anvil_serving.runtimes import weights
+from anvil_serving.runtimes.process import inherited_variables
+from anvil_serving.runtimes.protocol import Instance, Neighbour
+
+
+def observe_mode(host: Host, state: State) -> Observation:
+    """The current mode, and what an unfinished transition left beside it."""
+    deployment, leftovers = state.deployment, _leftovers(host, state)
+    idle = (*(kept.instance for kept in state.kept), *(leftovers.instances if leftovers else ()))
+    found = {instance.id: presence(host, instance) for instance in idle}
+    found |= {instance.id: health(host, instance, deployment) for instance in deployment.instances}
+    return Observation(state, host.history.last_transition(), leftovers, found, route_states(host, deployment))
+
+
+def observe(host: Host, state: State, request: Request, destination: Destination, *, deep: bool) -> Observation:
+    """`deep` also sends a completion to a container that is to be displaced, to hold it to that when it returns."""
+    wanted = request.mode or destination.mode
+    seen = replace(
+        observe_mode(host, state),
+        weights={
+            name: {key: weights.locate(model) for key, model in used_models(serve).items()}
+            for name, serve in wanted.serves.items()
+        },
+        inherited=inherited_variables(),
+        unfetched=list(_unfetched(host, state)) if destination.movement == "stay" else (),
+    )
+    seen = _with_others(host, seen, request, destination, wanted)
+    named = {name: found for name in request.displace if (found := find_neighbour(seen.neighbours, name))}
+    return replace(
+        _with_adoption(host, seen, request, destination) if request.adopt else seen,
+        displaceable={name: _displaced(host, each, wanted, seen.gpus, deep) for name, each in named.items()},
+        vanished=frozenset(_vanished(host, seen)),
+    )
+
+
+def find_neighbour(neighbours: Sequence[Neighbour], name: str) -> Neighbour | None:
+    by_name = [each for each in neighbours if each.name == name.removeprefix("/")]
+    by_id = [each for each in neighbours if len(name) >= 4 and each.id.startswith(name)]
+    return found[0] if len(found := by_name or by_id) == 1 else None
+
+
+def _leftovers(host: Host, state: State) -> Leftovers | None:
+    if (unfinished := host.history.open_transition()) is None:
+        return None
+    recorded = [event for event in unfinished.events if event.kind in ("started", "rollback_started")]
+    plans = [host.history.read(Plan, event.data["plan"]) for event in recorded]
+    accounted = state.deployment.ids | {kept.instance.id for kept in state.kept}
+    mentioned = {instance.id: instance for plan in plans for instance in plan.instances}
+    instances = tuple(instance for instance in mentioned.values() if instance.id not in accounted)
+    if unfinished.decided:
+        return Leftovers(transition=unfinished.number, instances=instances)
+    begun, earlier = plans[0].steps[: unfinished.steps_begun], plans[0].leftovers or Leftovers(transition=0)
+    return Leftovers(
+        transition=unfinished.number,
+        instances=instances,
+        stopped=(*earlier.stopped, *(step.instance.id for step in begun if isinstance(step, Stop))),
+        routed=(*earlier.routed, *([plans[0].target] if plans[0].target.router else [])),
+        displaced=(*earlier.displaced, *(step.displaced for step in begun if isinstance(step, Displace))),
+    )
+
+
+def _with_others(host: Host, seen: Observation, request: Request, destination: Destination, mode: Mode) -> Observation:
+    state = seen.state
+    ours = [*state.deployment.instances, *(seen.leftovers.instances if seen.leftovers else ())]
+    held = {claim for instance in ours if seen.health_of(instance).running for claim in claims_of(instance)}
+    earlier = (*state.deployment.instances, *(destination.earlier.instances if destination.earlier else ()))
+    wanted = {claim for serve in mode.serves.values() for claim in fixed_claims(serve)}
+    wanted |= {port_claim(instance.port) for instance in earlier if instance.name in mode.serves}
+    wanted |= {claim for each in state.displaced if each.depth > destination.depth for claim in each.claims}
+    ports = {port for claim in wanted if (port := claimed_port(claim))}
+    busy = [port for port in ports if port_claim(port) not in held and not port_is_free(port)]
+
+    serves = (*mode.serves.values(), *(instance.serve for instance in ours))
+    uses_gpus = any(serve.gpus for serve in serves) or bool(request.displace or request.adopt)
+    gpus = inventory() if uses_gpus else Inventory()
+    crowded = uses_gpus or busy or any(serve.networks or serve.ports for serve in mode.serves.values())
+    neighbours = host.neighbourhood.neighbours(ours) if crowded else ()
+    others = other_holders(host, ours, neighbours, gpus)
+    others |= {port_claim(port): [port_holder(port)] for port in busy if port_claim(port) not in others}
+    taken = ports | {port for claim in (*held, *others) if (port := claimed_port(claim))}
+    spare = spare_ports(len(mode.serves), taken)
+    return replace(seen, gpus=gpus, others=others, neighbours=neighbours, spare_ports=spare)
+
+
+def _with_adoption(host: Host, seen: Observation, request: Request, destination: Destination) -> Observation:
+    """Each container becomes the serve that it differs from least. `prove` shows the differences."""
+    mode, reveal = destination.mode, host.vault.reveal(None)
+
+    def differences(neighbour: Neighbour, name: str) -> int:
+        instance = new_instance(mode.serves[name], seen, adopted=neighbour)
+        with suppress(AnvilError):
+            checks = host.neighbourhood.compare(neighbour, instance, secrets_of(instance, reveal))
+            return sum(not check.ok for check in checks)
+        return 0
+
+    adoptable: dict[str, Neighbour] = {}
+    for container in request.adopt:
+        free = [name for name in mode.serves if name not in adoptable]
+        if free and (found := find_neighbour(seen.neighbours, container)) and found not in adoptable.values():
+            adoptable[free[0] if len(free) == 1 else min((differences(found, name), name) for name in free)[1]] = found
+    seen = replace(seen, adoptable=adoptable)
+    routes = route_states(host, place(seen, request, destination))
+    return replace(seen, routed_already=all(route.ok for route in routes))
+
+
+def _displaced(host: Host, neighbour: Neighbour, mode: Mode, gpus: Inventory, deep: bool) -> Displaced:
+    router, workers = mode.router if mode.routes else None, tuple[Binding, ...]()
+    with suppress(AnvilError):  # The router's own check fails the plan, and says why.
+        workers = tuple(host.router(router, host.vault.reveal(None)).workers_on(neighbour.ports)) if router else ()
+    return Displaced(
+        neighbour=neighbour,
+        claims=tuple(sorted(neighbour_claims(neighbour, gpus))),
+        answers=tuple(answer for port in neighbour.ports if (answer := answer_on(port, complete=deep))),
+        router=router if workers else None,
+        workers=workers,
+    )
+
+
+def _vanished(host: Host, seen: Observation) -> Iterator[str]:
+    for each in (*seen.state.displaced, *(seen.leftovers.displaced if seen.leftovers else ())):
+        with suppress(AnvilError):
+            if host.neighbourhood.status(each.neighbour).state == "absent":
+                yield each.neighbour.id
+
+
+def _unfetched(host: Host, state: State) -> Iterator[Instance]:
+    below = host.history.below(state.top) if state.top else None
+    for instance in (*state.deployment.instances, *(below.deployment.instances if below else ())):
+        with suppress(AnvilError):
+            missing = not all(weights_present(instance, key) for key in instance.weights)
+            if missing or host.runtime(instance).downloads(instance.serve):
+                yield instance

@@ -1,0 +1,55 @@
+"""How a command that may change the host ended."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from anvil_serving.mode.fault import Fault
+from anvil_serving.mode.health import presence
+from anvil_serving.mode.host import Host
+from anvil_serving.mode.state import Deployment
+from anvil_serving.recipe.models import IDLE
+from anvil_serving.runtimes.protocol import Instance
+from anvil_serving.values import Check
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outcome: Literal["verified", "unchanged", "rolled_back", "unfinished"]
+    transition: int | None
+    deployment: Deployment
+    """The mode that the ledger names now."""
+    checks: Sequence[Check] = ()
+    wanted: str | None = None
+    fault: Fault | None = None
+    """Why the transition was undone."""
+    obstacle: Fault | None = None
+    """Why it is unfinished."""
+    running: Sequence[str] = ()
+    cut_streams: int = 0
+
+    @property
+    def mode(self) -> str | None:
+        return None if self.deployment.mode.name == IDLE else self.deployment.mode.name
+
+    @property
+    def now(self) -> str:
+        if self.outcome == "unfinished":
+            return "\n".join(self.running) or "nothing is running"
+        if self.mode is None:
+            return "the host is idle"
+        through = ", ".join(self.deployment.mode.routes)
+        again = " again" if self.outcome == "rolled_back" else ""
+        return f"{self.mode} is serving{again}; verified " + (f"through {through}" if through else "directly")
+
+
+def what_runs(host: Host, owners: Sequence[Deployment], others: Sequence[Instance] = ()) -> list[str]:
+    """Exactly, for an operator who has to go on by hand."""
+    lines = {}
+    for name, instances in (*((each.mode.name, each.instances) for each in owners), ("an earlier attempt", others)):
+        for instance in instances:
+            if instance.id not in lines:
+                found = presence(host, instance)
+                state = f"is running at {instance.url}" if found.running else found.problem
+                lines[instance.id] = f"{instance.name} of {name} ({instance.id}) {state}" if found.exists else None
+    return [line for line in lines.values() if line]

@@ -1,0 +1,112 @@
+"""Who else holds the GPUs and ports."""
+
+import errno
+import random
+import socket
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from anvil_serving.errors import AnvilError
+from anvil_serving.gpu.inventory import Gpu, Inventory, inventory
+from anvil_serving.home import Home
+from anvil_serving.mode.claims import gpu_claim, neighbour_claims
+from anvil_serving.mode.host import Host
+from anvil_serving.runtimes.protocol import Instance, Neighbour
+
+# Below the ephemeral ranges, where an outgoing connection could take the port between choosing and binding.
+_SPARE_PORTS = range(20000, 30000)
+
+
+@dataclass(frozen=True)
+class Other:
+    """A holder that this home does not manage."""
+
+    label: str
+    neighbour: Neighbour | None = None
+
+
+def other_holders(
+    host: Host, ours: Sequence[Instance], neighbours: Sequence[Neighbour], gpus: Inventory
+) -> dict[str, list[Other]]:
+    """By claim. `ours` are this home's instances that have been started."""
+    holders: dict[str, list[Other]] = defaultdict(list)
+    for neighbour in neighbours:
+        managed = f", of the home {neighbour.home}" if neighbour.home else ""
+        for claim in neighbour_claims(neighbour, gpus):
+            holders[claim].append(Other(f"container {neighbour.name}{managed}", neighbour))
+    busy = [gpu for gpu in gpus.gpus if gpu.busy]
+    pids = {instance.id: _pids(host, instance) for instance in ours if busy and instance.gpus}
+    for gpu in busy:
+        claim = gpu_claim(gpu.uuid)
+        mine = [pids[instance.id] for instance in ours if gpu.uuid in instance.gpus and pids[instance.id]]
+        theirs = [other.neighbour.pids for other in holders[claim] if other.neighbour]
+        holders[claim] += map(Other, _unexplained(gpu, [*mine, *theirs]))
+    return {claim: others for claim, others in holders.items() if others}
+
+
+def _pids(host: Host, instance: Instance) -> Sequence[int]:
+    """A running instance whose processes cannot be known gets one that matches nothing."""
+    with suppress(AnvilError):
+        runtime = host.runtime(instance)
+        return runtime.pids(instance) or ([-1] if runtime.status(instance).state == "running" else [])
+    return []
+
+
+def _unexplained(gpu: Gpu, claimants: Sequence[Collection[int]]) -> Iterator[str]:
+    """In a container or under WSL2, NVML's pids match nothing. They then count for a claimant that has no match."""
+    import psutil
+
+    listed = {process.pid for process in gpu.processes}
+    unmatched = any(listed.isdisjoint(pids) for pids in claimants)
+    for process in gpu.processes:
+        known = any(process.pid in pids for pids in claimants)
+        if not known and (not unmatched or psutil.pid_exists(process.pid)):
+            yield f"process {process}"
+    if gpu.owner_unknown and not claimants:
+        yield "busy, owner unknown"
+
+
+def port_is_free(port: int) -> bool:
+    """On every address, since a serve may listen on any. A port that we may not bind is judged by a call."""
+    for address in ("", "127.0.0.1"):
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((address, port))
+            except OSError as error:
+                probe.settimeout(1)
+                return error.errno != errno.EADDRINUSE and probe.connect_ex(("127.0.0.1", port)) != 0
+    return True
+
+
+def port_holder(port: int) -> Other:
+    import psutil
+
+    with suppress(psutil.Error):
+        for connection in psutil.net_connections("tcp"):
+            if connection.pid and connection.laddr and connection.laddr.port == port:
+                return Other(f"process {psutil.Process(connection.pid).name()} (pid {connection.pid})")
+    return Other("a process that this user cannot see")
+
+
+def spare_ports(count: int, taken: Collection[int]) -> tuple[int, ...]:
+    free = (port for port in random.sample(_SPARE_PORTS, 500) if port not in taken and port_is_free(port))
+    return tuple(port for _, port in zip(range(count), free, strict=False))
+
+
+def gpu_owners(home: Home) -> Mapping[str, list[str]]:
+    """For people, by UUID: this home's serves, then everyone else."""
+    host, gpus = Host(home), inventory()
+    if not gpus.gpus:
+        return {}
+    deployment = host.history.state().deployment
+    others = other_holders(host, deployment.instances, host.neighbourhood.neighbours(deployment.instances), gpus)
+    return {
+        gpu.uuid: [
+            *(f"{deployment.mode.name}/{mine.name}" for mine in deployment.instances if gpu.uuid in mine.gpus),
+            *(other.label for other in others.get(gpu_claim(gpu.uuid), ())),
+        ]
+        for gpu in gpus.gpus
+    }

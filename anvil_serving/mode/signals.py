@@ -1,0 +1,92 @@
+"""Turning a signal, a closed stdout or a passed deadline into an exception, at a moment when that is safe."""
+
+import os
+import select
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Interrupted(KeyboardInterrupt):
+    """The operator, or their connection, has gone."""
+
+
+class Overdue(BaseException):
+    """A step has outlasted its limit. No `except Exception` in a library can swallow this."""
+
+
+class Interruptions:
+    """Signals belong to the process, so there is one of these."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._allowed = False
+        self._depth = 0
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Inside, a signal is only noted. Afterwards it is ignored: the outcome has yet to be reported."""
+        for number in _SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means: go on.
+                signal.signal(number, self._on_signal)
+        if not self._depth:
+            threading.Thread(target=self._watch_stdout, daemon=True).start()
+        self._depth += 1
+        allowed, self._allowed = self._allowed, False
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._allowed = allowed
+            for number in () if self._depth else _SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Inside, the first signal raises `Interrupted`."""
+        self._allowed = True
+        try:
+            self.check()
+            yield
+        finally:
+            self._allowed = False
+
+    def check(self) -> None:
+        if self.reason:
+            self._allowed = False
+            raise Interrupted(self.reason)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.reason = self.reason or signal.Signals(number).name
+        if self._allowed:
+            self.check()
+
+    def _watch_stdout(self) -> None:
+        """A dropped SSH session with no terminal sends no signal: it only closes the pipe."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*_SIGNALS, signal.SIGALRM))
+        poller = select.poll()
+        poller.register(1, 0)
+        if poller.poll()[0][1] & (select.POLLERR | select.POLLHUP) and self._depth:
+            self.reason = self.reason or "a closed stdout"
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+interruptions = Interruptions()
+
+
+@contextmanager
+def deadline(seconds: float | None) -> Iterator[None]:
+    def expire(number: int, frame: FrameType | None) -> None:
+        raise Overdue
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds or 0, 10**8))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

@@ -1,0 +1,172 @@
+"""What the ledger says the host is in: the stack of modes, and what hangs on it."""
+
+from pydantic import BaseModel
+
+from anvil_serving.recipe.models import IDLE, CustomProbe
+from anvil_serving.recipe.resolved import Mode
+from anvil_serving.recipe.routing import Router
+from anvil_serving.routers.protocol import Backend, Binding
+from anvil_serving.runtimes.protocol import Instance, Neighbour
+from anvil_serving.values import Value
+
+_BESIDE_FINGERPRINT = {"engine", "served_as", "api_key", "probe", "gpu_access", "ready", "expect"}
+
+
+class Measured(Value):
+    """What starting an instance showed."""
+
+    admission: int | None = None
+    cold_start_s: float | None = None
+    warm_up_s: float | None = None
+
+
+class Deployment(Value):
+    """A mode, with its serves placed on this host."""
+
+    mode: Mode = Mode(name=IDLE)
+    instances: tuple[Instance, ...] = ()
+    measured: dict[str, Measured] = {}
+    """By instance id."""
+    transition: int = 0
+    """The transition that placed it, under whose number its secrets are kept."""
+
+    def instance(self, name: str) -> Instance | None:
+        return next((instance for instance in self.instances if instance.name == name), None)
+
+    @property
+    def ids(self) -> set[str]:
+        return {instance.id for instance in self.instances}
+
+    @property
+    def router(self) -> Router | None:
+        return self.mode.router if self.mode.routes else None
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        backends = {instance.name: self.backend(instance) for instance in self.instances}
+        return tuple(
+            Binding(
+                alias=alias,
+                route=route,
+                backends=tuple(backends[name] for name in route.serves),
+                fallback=backends[route.fallback] if route.fallback else None,
+            )
+            for alias, route in self.mode.routes.items()
+        )
+
+    def backend(self, instance: Instance) -> Backend:
+        return Backend(
+            name=instance.name,
+            instance=instance.id,
+            url=instance.url,
+            model=None if isinstance(instance.serve.probe, CustomProbe) else instance.served_as,
+            concurrency=self.measured.get(instance.id, Measured()).admission,
+            api_key=instance.serve.api_key,
+        )
+
+    def bindings_of(self, instance: Instance) -> tuple[Binding, ...]:
+        return tuple(
+            binding
+            for binding in self.bindings
+            if any(backend and backend.instance == instance.id for backend in (*binding.backends, binding.fallback))
+        )
+
+
+class Entry(Value):
+    """One mode on the stack. Those beneath the top are blobs, so that reading the state costs the same at any depth."""
+
+    deployment: Deployment
+    entered: int
+    depth: int
+    below: str | None = None
+    """The digest of the entry beneath."""
+    broken: str | None = None
+    """What was wrong with it when another mode replaced it."""
+    without_rollback: bool = False
+    temporary: bool = False
+    """A campaign's arm."""
+
+
+class Lease(Value):
+    transition: int
+    deadline: float
+    """Seconds since the epoch."""
+    depth: int
+    """Where the stack is cut when the time is up."""
+    returns_to: str
+
+
+class Answer(Value):
+    """How a port of someone else's container answered before we stopped it."""
+
+    port: int
+    status: int | None
+    """Of `/v1/models`. None for a port that accepts connections but speaks no HTTP."""
+    models: tuple[str, ...] = ()
+    completes: bool = False
+
+
+class Displaced(Value):
+    neighbour: Neighbour
+    claims: tuple[str, ...]
+    answers: tuple[Answer, ...] = ()
+    router: Router | None = None
+    workers: tuple[Binding, ...] = ()
+    depth: int = 0
+    """Of the entry that displaced it."""
+
+
+class Kept(Value):
+    """A stopped instance that is kept for a faster way back to the entry at `depth`."""
+
+    instance: Instance
+    depth: int
+
+
+class State(Value):
+    top: Entry | None = None
+    lease: Lease | None = None
+    displaced: tuple[Displaced, ...] = ()
+    kept: tuple[Kept, ...] = ()
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.top.deployment if self.top else Deployment()
+
+    @property
+    def depth(self) -> int:
+        return self.top.depth if self.top else 0
+
+    @property
+    def name(self) -> str | None:
+        return self.top.deployment.mode.name if self.top else None
+
+    @property
+    def in_campaign(self) -> bool:
+        return bool(self.top and self.top.temporary)
+
+
+def stored(value: BaseModel) -> bytes:
+    """With every default written out, so that it means the same to a release that has other defaults."""
+    return value.model_dump_json().encode()
+
+
+def same_mode(one: Mode, other: Mode) -> bool:
+    """Wherever their files lie, and however they are described."""
+
+    def essence(mode: Mode) -> object:
+        serves = {
+            name: (serve.fingerprint, serve.model_dump(include=_BESIDE_FINGERPRINT))
+            for name, serve in mode.serves.items()
+        }
+        return mode.model_copy(update={"source": None, "description": None, "serves": {}}), serves
+
+    return essence(one) == essence(other)
+
+
+def same_router(one: Router | None, other: Router | None) -> bool:
+    """Whatever the credentials."""
+    if one is None or other is None:
+        return False
+    credentials = {"token", "api_key"}
+    return one.model_dump(exclude=credentials) == other.model_dump(exclude=credentials)

@@ -1,0 +1,96 @@
+"""Whether the host is as the ledger says."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from anvil_serving.mode.facts import Observation
+from anvil_serving.mode.history import Open
+from anvil_serving.mode.host import Host
+from anvil_serving.mode.lock import Holder, changer, evaluators
+from anvil_serving.mode.observe import observe_mode
+from anvil_serving.mode.outcome import what_runs
+from anvil_serving.mode.prove import prove_rebuildable
+from anvil_serving.mode.state import State
+from anvil_serving.mode.timer import timer_runs
+from anvil_serving.mode.verify import brief_patience, verify
+from anvil_serving.values import Check, failed, warned
+
+_SHOWN_OF_STACK = 10
+# The timer needs a moment to notice, and to take the lock.
+_LEASE_GRACE = 10.0
+
+
+@dataclass(frozen=True)
+class HostStatus:
+    state: Literal["idle", "verified", "changing", "drifted", "unfinished"]
+    seen: Observation
+    stack: Sequence[str]
+    """The names of its topmost modes, the current one first."""
+    way_back: Sequence[Check] = ()
+    deep: Sequence[Check] = ()
+    holders: Sequence[Holder] = ()
+    unfinished: Open | None = None
+    running: Sequence[str] = ()
+    """With an unfinished transition: every instance that is there."""
+
+    @property
+    def problems(self) -> list[str]:
+        failing = (f"{check.name}: {check.detail}" for check in (*self.deep, *self.way_back) if not check.ok)
+        return list(dict.fromkeys([*self.seen.drift, *failing]))
+
+
+def host_status(host: Host, *, deep: bool) -> HostStatus:
+    """A transition that begins or ends while we look would pass for drift, so then we look again."""
+    for _ in range(3):
+        before = host.history.last_transition(), changer(host.home)
+        status = _look(host, before[1], deep)
+        if before == (host.history.last_transition(), changer(host.home)):
+            break
+    return status
+
+
+def way_back_checks(host: Host, state: State) -> list[Check]:
+    """A failed swap rebuilds the current mode, and `leave` the one beneath."""
+    if state.top is None:
+        return []
+    below = host.history.below(state.top)
+    return [*prove_rebuildable(host, state.deployment), *(prove_rebuildable(host, below.deployment) if below else ())]
+
+
+def _look(host: Host, holder: Holder | None, deep: bool) -> HostStatus:
+    state, unfinished = host.history.state(), host.history.open_transition()
+    settled = not (holder or unfinished or state.in_campaign)
+    checks = verify(host, state.deployment, brief_patience) if deep and settled else []
+    seen = observe_mode(host, state)
+    stack = [
+        entry.deployment.mode.name for _, entry in zip(range(_SHOWN_OF_STACK), host.history.stack(state), strict=False)
+    ]
+    if not settled:
+        running = what_runs(host, [state.deployment], seen.leftovers.instances if seen.leftovers else ())
+        holders = [holder] if holder else []
+        return HostStatus("changing" if holder else "unfinished", seen, stack, (), (), holders, unfinished, running)
+    way_back = [*_excused(way_back_checks(host, state), state), *_lease_checks(host, state)]
+    drifted = seen.drift or not all(check.ok for check in (*checks, *way_back))
+    verdict: Literal["idle", "verified", "drifted"] = "drifted" if drifted else "verified" if state.top else "idle"
+    return HostStatus(verdict, seen, stack, way_back, checks, evaluators(host.home))
+
+
+def _excused(checks: list[Check], state: State) -> list[Check]:
+    """A way back that the operator knowingly gave up is not drift."""
+    if not (state.top and state.top.without_rollback):
+        return checks
+    own = f"rollback to {state.name}:"
+    return [
+        check if check.ok or check.name.startswith(own) else warned(check.name, f"{check.detail} (--without-rollback)")
+        for check in checks
+    ]
+
+
+def _lease_checks(host: Host, state: State) -> list[Check]:
+    if state.lease is None:
+        return []
+    if time.time() > state.lease.deadline + _LEASE_GRACE:
+        return [failed("lease", f"its time is up, but the host has not returned to {state.lease.returns_to}")]
+    return [] if timer_runs(host.home, state.lease) else [failed("lease", "its timer is not running")]

@@ -1,0 +1,136 @@
+"""The current mode as an evaluation sees it: verified, with its way back proven, and held still."""
+
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from anvil_serving.errors import InvalidInput, Refused
+from anvil_serving.home import Home
+from anvil_serving.mode.change import refusals_recorded
+from anvil_serving.mode.evaluations import record_evaluation, recorded_evaluations
+from anvil_serving.mode.health import presence
+from anvil_serving.mode.host import Host, endpoint_of
+from anvil_serving.mode.lock import shared
+from anvil_serving.mode.logs import read_log
+from anvil_serving.mode.state import Deployment, Measured
+from anvil_serving.mode.status import host_status, way_back_checks
+from anvil_serving.mode.verify import brief_patience, verify
+from anvil_serving.probes.endpoint import Endpoint
+from anvil_serving.progress import Progress
+from anvil_serving.recipe.models import CustomProbe
+from anvil_serving.runtimes.protocol import Instance
+
+
+@dataclass(frozen=True)
+class SubjectServe:
+    instance: Instance
+    endpoint: Endpoint
+    """The serve itself, past any router."""
+    admission: int | None
+    """Its effective concurrency, where the transition learned it."""
+    cold_start_s: float | None
+    warm_up_s: float | None
+
+
+class Subject:
+    def __init__(self, host: Host, deployment: Deployment, route: str | None, serve: str | None) -> None:
+        self._host, self._deployment, reveal = host, deployment, host.reveal(deployment)
+        self.mode = deployment.mode
+        self.transition = deployment.transition
+        """The transition that entered or last repaired the mode."""
+        self.route, names = _aim(deployment, route, serve)
+        self.serves: Sequence[SubjectServe] = [
+            SubjectServe(each, endpoint_of(each, reveal), **dict(deployment.measured.get(each.id, Measured())))
+            for each in deployment.instances
+            if each.name in names
+        ]
+        """Those behind `endpoint`."""
+        self.endpoint = self.serves[0].endpoint
+        """Where requests go: through the router for a route."""
+        if self.route and deployment.router:
+            binding = next(each for each in deployment.bindings if each.alias == self.route)
+            entrance = host.router(deployment.router, reveal).entrance(binding)
+            self.endpoint = Endpoint(entrance.url, entrance.model, entrance.api_key, self.endpoint.engine)
+        self.gpus: Sequence[str] = list(dict.fromkeys(uuid for each in deployment.instances for uuid in each.gpus))
+        """The UUIDs of all the mode's GPUs."""
+        self._runs = {each.id: presence(host, each).run for each in deployment.instances}
+
+    def log(self, serve: SubjectServe) -> str:
+        """The serve's output so far, with secrets blanked."""
+        return read_log(self._host, serve.instance, None)
+
+    def changes(self) -> Sequence[str]:
+        """Verify again. Says what restarted or no longer verifies; empty if nothing."""
+        now = [(each, presence(self._host, each)) for each in self._deployment.instances]
+        restarted = [
+            f"{each.name} restarted" for each, found in now if found.running and found.run != self._runs[each.id]
+        ]
+        checks = verify(self._host, self._deployment, brief_patience)
+        return [*restarted, *(f"{check.name}: {check.detail}" for check in checks if not check.ok)]
+
+    def record(self, kind: str, data: Mapping[str, JsonValue]) -> None:
+        """Note an evaluation in the ledger, bound to these serves' fingerprints."""
+        instances = [serve.instance for serve in self.serves]
+        record_evaluation(self._host.ledger, kind, data, self.mode, instances, self.transition)
+
+    def recorded(self, kind: str) -> Sequence[Mapping[str, JsonValue]]:
+        """What was recorded for serves with these fingerprints, oldest first."""
+        return recorded_evaluations(self._host.ledger, kind, [serve.instance for serve in self.serves])
+
+
+@contextmanager
+def hold_subject(
+    home: Home, route: str | None, serve: str | None, command: str, progress: Progress
+) -> Iterator[Subject]:
+    """Hold the home's lock shared, or raise `Refused`. A lease's expiry sends the holder SIGINT."""
+    host = Host(home, progress)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
+    with ExitStack() as stack:
+        with refusals_recorded(host, command):
+            stack.enter_context(shared(home, command))
+            subject = _proven(host, route, serve)
+        yield subject
+
+
+def _proven(host: Host, route: str | None, serve: str | None) -> Subject:
+    state = host.history.state()
+    if state.top is None:
+        raise Refused(
+            "idle", "No mode is entered, so there is nothing to aim at.", next="Enter one, or give --url and --model."
+        )
+    _aim(state.deployment, route, serve)
+    host.progress.phase("verify", f"{state.name}, and its way back")
+    status = host_status(host, deep=True)
+    if status.state == "unfinished":
+        raise Refused("unfinished", "A transition is unfinished.", next="anvil-serving mode recover")
+    if unproven := [f"{check.name}: {check.detail}" for check in way_back_checks(host, state) if not check.ok]:
+        message, code = f"The way back from {state.name} is not proven.", "rollback_unproven"
+        raise Refused(code, message, cause="\n".join(unproven), next="anvil-serving mode status")
+    if status.state != "verified":
+        cause = "\n".join(status.problems)
+        raise Refused("not_verified", f"{state.name} does not verify.", cause=cause, next="anvil-serving mode status")
+    return Subject(host, state.deployment, route, serve)
+
+
+def _aim(deployment: Deployment, route: str | None, serve: str | None) -> tuple[str | None, Sequence[str]]:
+    """The route, if any, and the serves. With no choice made: the one route, or else the one serve, that generates."""
+    mode = deployment.mode
+    choices = ", ".join([*(f"--route {alias}" for alias in mode.routes), *(f"--serve {name}" for name in mode.serves)])
+    if route is None and serve is None:
+        models = [name for name, each in mode.serves.items() if not isinstance(each.probe, CustomProbe)]
+        generating = [name for name in models if mode.serves[name].probe != "embeddings"] or models
+        routes = [alias for alias, each in mode.routes.items() if each.serves[0] in generating]
+        if len(routes) != 1 and (routes or len(generating) != 1):
+            raise InvalidInput(
+                "ambiguous_subject", f"Say which part of {mode.name} to aim at.", next=f"One of: {choices}"
+            )
+        route, serve = (routes[0], None) if routes else (None, generating[0])
+    if route in mode.routes and serve is None:
+        return route, mode.routes[route].serves
+    if serve in mode.serves and route is None:
+        return None, [serve]
+    what = "Give --route or --serve, not both." if route and serve else f"{mode.name} has no {route or serve}."
+    raise InvalidInput("unknown_subject", what, next=f"One of: {choices}")

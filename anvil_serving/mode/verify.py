@@ -1,0 +1,108 @@
+"""The one test that makes a mode `verified`, for entries, rollbacks and evaluations alike."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from anvil_serving.errors import AnvilError
+from anvil_serving.mode.health import LISTING_DEADLINE, presence
+from anvil_serving.mode.history import health_topic
+from anvil_serving.mode.host import Host, endpoint_of
+from anvil_serving.mode.state import Deployment
+from anvil_serving.probes.accept import accept, listed
+from anvil_serving.probes.endpoint import Endpoint
+from anvil_serving.recipe.resolved import ResolvedServe
+from anvil_serving.routers.protocol import Binding, RouterClient
+from anvil_serving.runtimes.protocol import Instance
+from anvil_serving.values import Check
+from anvil_serving.waiting import wait_for
+
+Patience = Callable[[ResolvedServe], float]
+
+# nginx shuns an upstream that has failed for ten seconds, and a full queue frees up in less.
+ROUTER_SETTLES = 12.0
+_PASSING = (None, 429, 502, 503, 504)
+
+
+def patience(serve: ResolvedServe) -> float:
+    """A busy serve is slow, not broken, and a rollback would restart one that is called broken."""
+    return min(serve.ready.timeout, serve.ready.stall)
+
+
+def brief_patience(serve: ResolvedServe) -> float:
+    return min(patience(serve), 120)
+
+
+def verify(host: Host, deployment: Deployment, timeout: Patience) -> list[Check]:
+    checks = [_verify_serve(host, deployment, instance, timeout) for instance in deployment.instances]
+    if deployment.router:
+        down = {instance.name for instance, check in zip(deployment.instances, checks, strict=True) if not check.ok}
+        router = host.router(deployment.router, host.reveal(deployment))
+        for binding in deployment.bindings:
+            serve = deployment.mode.serves[binding.route.serves[0]]
+            if down.issuperset(binding.route.serves):
+                checks.append(Check(name=f"route {binding.alias}", ok=False, detail="no serve behind it answers"))
+            else:
+                checks.append(_verify_route(router, binding, serve, timeout(serve)))
+    return [check.model_copy(update={"detail": host.vault.blank(check.detail)}) for check in checks]
+
+
+def mark(host: Host, instance: Instance, problem: str | None) -> None:
+    """Remember a verdict that only a real request can give, so that previews, which send none, know it too."""
+    found = presence(host, instance)
+    with suppress(AnvilError):  # The verdict itself reaches the operator, ledger or no ledger.
+        if found.running and bool(problem) != bool(host.history.failed_verification(instance, found.run)):
+            data = {"serve": instance.name, "instance": instance.id, "problem": problem and host.vault.blank(problem)}
+            host.ledger.append("health", data, topic=health_topic(instance, found.run))
+
+
+def _verify_serve(host: Host, deployment: Deployment, instance: Instance, timeout: Patience) -> Check:
+    def check(ok: bool, detail: str) -> Check:
+        return Check(name=f"serve {instance.name}", ok=ok, detail=detail)
+
+    if problem := presence(host, instance).problem:
+        return check(False, problem)
+    try:
+        endpoint = endpoint_of(instance, host.reveal(deployment))
+    except AnvilError as error:
+        return check(False, str(error))
+    listing = listed(endpoint, instance.serve.probe, max(LISTING_DEADLINE, timeout(instance.serve)))
+    if listing.state != "ready":
+        mark(host, instance, listing.detail)
+        return check(False, listing.detail)
+    acceptance = accept(endpoint, instance.serve.probe, timeout(instance.serve))
+    mark(host, instance, None if acceptance.ok else f"failed a real request: {acceptance.detail}")
+    return check(acceptance.ok, f"{listing.detail}; {acceptance.detail}")
+
+
+def _verify_route(router: RouterClient, binding: Binding, serve: ResolvedServe, timeout: float) -> Check:
+    verdicts = [(False, "")]
+
+    def settled() -> bool:
+        ok, detail, passing = _through_router(router, binding, serve, timeout)
+        verdicts.append((ok, detail))
+        return ok or not passing
+
+    wait_for(settled, min(ROUTER_SETTLES, timeout), every=0.25)
+    ok, detail = verdicts[-1]
+    return Check(name=f"route {binding.alias}", ok=ok, detail=detail)
+
+
+def _through_router(
+    router: RouterClient, binding: Binding, serve: ResolvedServe, timeout: float
+) -> tuple[bool, str, bool]:
+    """The verdict, its detail, and whether a failure may pass by itself."""
+    (state,) = router.observe([binding])
+    if not state.ok:
+        observed = f"expected {state.expected}, observed {state.observed or 'nothing'}"
+        return False, f"{observed}: {state.detail}" if state.detail else observed, state.observed is None
+    try:
+        entrance = router.entrance(binding)
+    except AnvilError as error:
+        return False, str(error), False
+    acceptance = accept(Endpoint(entrance.url, entrance.model, entrance.api_key), serve.probe, timeout)
+    if not acceptance.ok:
+        return False, f"through the router: {acceptance.detail}", acceptance.status in _PASSING
+    answerer = router.answered_by(acceptance.headers)
+    if answerer not in (None, *binding.route.serves):
+        return False, f"answered by {answerer}, not by {' or '.join(binding.route.serves)}", True
+    return True, f"{state.observed}; a routed request was answered" + (f" by {answerer}" if answerer else ""), False
