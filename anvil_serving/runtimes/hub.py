@@ -62,7 +62,7 @@ def _report(**fields: object) -> None:
 
 def _download(model: Model) -> None:
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     sizes = files(model)
     if not weights.wanted(model, sizes):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from anvil_serving.errors import Stuck
 from anvil_serving.runtimes.docker.daemon import SLOW, Daemon, Json, Rejected, Unanswered, request
@@ -86,7 +86,7 @@ class Container:
         if policy == self.restart or self.host.get("AutoRemove"):
             return
         name, _, retries = policy.partition(":")
-        wanted: Json = {"Name": name, "MaximumRetryCount": int(retries or 0)}
+        wanted: Any = {"Name": name, "MaximumRetryCount": int(retries or 0)}
         self.daemon.find(
             f"set the restart policy of {self.name}", lambda api: api.update_container(self.id, restart_policy=wanted)
         )

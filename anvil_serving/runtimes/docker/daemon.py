@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from anvil_serving.deadline import Overdue, paced, within
 from anvil_serving.errors import AnvilError, Failure, InfrastructureFailure
-from anvil_serving.runtimes.deadline import Overdue, paced, within
 from anvil_serving.runtimes.docker.endpoint import Endpoint, find_endpoint
 from anvil_serving.units import format_duration
 
@@ -160,7 +160,7 @@ class Daemon:
 _ABSENT = ("No such ", "Could not find the file")
 
 
-def request(api: "APIClient", method: str, path: str, **parameters: object) -> "Response":
+def request(api: "APIClient", method: str, path: str, /, **parameters: object) -> "Response":
     """For the few calls that the SDK lacks, or reads a byte at a time. The body is left to be streamed."""
     from docker.errors import APIError
 

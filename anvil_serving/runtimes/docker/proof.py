@@ -44,11 +44,10 @@ def _in_docker(site: Site, instance: Instance, offline: bool) -> Iterator[Findin
     for name in creation.named_volumes(instance.serve):
         if creation.has_volume(site, name):
             yield f"volume {name}", True, "it exists"
+        elif offline:
+            yield f"volume {name}", False, "it no longer exists"
         else:
-            yield (
-                f"volume {name}",
-                *((False, "it no longer exists") if offline else (None, "it will be created, empty")),
-            )
+            yield f"volume {name}", None, "it will be created, empty"
     for name in creation.named_networks(instance.serve):
         if not creation.has_network(site, name):
             yield f"network {name}", None, "it does not exist, and will be created"

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from anvil_serving.deadline import Overdue, within
 from anvil_serving.errors import AnvilError, Failure, InfrastructureFailure
 from anvil_serving.home import Home
 from anvil_serving.progress import Progress
 from anvil_serving.recipe.resolved import ResolvedServe
 from anvil_serving.runtimes import logs
-from anvil_serving.runtimes.deadline import Overdue, within
 from anvil_serving.runtimes.docker import creation, patches, proof, spec
 from anvil_serving.runtimes.docker.container import Container, stuck
 from anvil_serving.runtimes.docker.daemon import Unanswered
