@@ -62,7 +62,7 @@ class Admin:
             wanted = [msgspec.structs.replace(route, owner=change.owner) for route in change.routes]
             replicas = await self._checked(_serves(wanted), _FULL_CHECK)
             try:
-                problems = tuple(problem for route in wanted for problem in _problems(route, replicas))
+                problems = tuple(problem for route in wanted for problem in self._problems(route, replicas))
                 kept = [r for r in self._saved.routes if r.alias not in change.remove or r.owner != change.owner]
                 routes = tuple({route.alias: route for route in (*kept, *wanted)}.values())
                 undrained = {serve.instance for serve in _serves(wanted).values()}
@@ -108,6 +108,15 @@ class Admin:
         replicas = (*self._table.replicas.values(), *self._table.dropped.values())
         return sum(len(replica.work) for replica in replicas if replica.spec.instance == target.instance)
 
+    def _problems(self, route: RouteSpec, replicas: Mapping[Key, Replica]) -> list[str]:
+        """What is wrong with the route's serves. No change may leave an alias that is being served with none."""
+        members = [replicas[key_of(serve)] for serve in route.serves]
+        problems = [f"{route.alias}: {replica.trouble}" for replica in members if replica.state != "ready"]
+        alias = self._table.aliases.get(route.alias)
+        if len(problems) == len(members) and alias and any(replica.in_service for replica in alias.replicas):
+            raise Rejection(409, "serve_not_ready", "; ".join(problems))
+        return problems
+
     def _respect_owners(self, change: Change) -> None:
         """Another home's alias can be taken over only when nothing answers for it, as after that home was deleted."""
         for route in change.routes:
@@ -120,7 +129,7 @@ class Admin:
             replicas = {key: self._table.replica_for(spec) for key, spec in serves.items()}
         except ValueError as error:
             raise Rejection(400, "bad_request", f"A serve's URL is not valid: {error}.") from error
-        await asyncio.gather(*(replica.check(timeout, serves[key]) for key, replica in replicas.items()))
+        await asyncio.gather(*(replica.check(timeout) for replica in replicas.values()))
         return replicas
 
     async def _commit(self, routes: tuple[RouteSpec, ...], drained: set[str], new: Mapping[Key, Replica]) -> None:
@@ -137,15 +146,6 @@ class Admin:
 
 def _serves(routes: Iterable[RouteSpec]) -> dict[Key, ServeSpec]:
     return {key_of(serve): serve for route in routes for serve in route.members}
-
-
-def _problems(route: RouteSpec, replicas: Mapping[Key, Replica]) -> list[str]:
-    """What is wrong with the route's serves. A route that would serve nothing is not worth switching to."""
-    members = [replicas[key_of(serve)] for serve in route.serves]
-    problems = [f"{route.alias}: {replica.trouble}" for replica in members if replica.state != "ready"]
-    if len(problems) == len(members):
-        raise Rejection(409, "serve_not_ready", "; ".join(problems))
-    return problems
 
 
 def _read(request: Request, kind: type[_Body]) -> _Body:

@@ -11,7 +11,7 @@ UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 members_of = msgspec.json.Decoder(Members).decode
 
-_KEY = re.compile(rb'\s*[{,]\s*"[^"\\]*"\s*:\s*').match
+_KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*').match
 _END = re.compile(rb"\s*\}\s*").fullmatch
 _MAX_WALKED = 256
 _OPENING_BYTES = 256
@@ -24,7 +24,9 @@ class _Turn(msgspec.Struct):
 
 def with_member(body: bytes, members: Members, name: str, value: bytes) -> bytes:
     """`body`, which decoded to `members`, with the JSON text `value` under `name`."""
-    if body.count(old := bytes(members[name])) == 1 and body.count(b'"%b"' % name.encode()) == 1:
+    # With its value and its key each there once, and no escape that could spell the key again, nothing can be mistaken.
+    old = bytes(members[name])
+    if body.count(old) == 1 and body.count(b'"%b"' % name.encode()) == 1 and b"\\u00" not in body:
         return body.replace(old, value, 1)
     if span := _span(body, members, name):
         return b"".join((body[: span[0]], value, body[span[1] :]))
@@ -32,7 +34,7 @@ def with_member(body: bytes, members: Members, name: str, value: bytes) -> bytes
 
 
 def _span(body: bytes, members: Members, name: str) -> tuple[int, int] | None:
-    """Where the value lies. None if a key is escaped or comes twice: a second `model` must not reach the engine."""
+    """Where the value lies. None if a key comes twice: a second `model` must not reach the engine."""
     if len(members) > _MAX_WALKED:
         return None
     position, span = 0, None

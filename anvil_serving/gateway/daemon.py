@@ -61,24 +61,25 @@ def running(store: Store) -> int | None:
 def up(store: Store, options: Options) -> bool:
     """Whether it had to be started."""
     settings, token = _wanted(store, options)
-    if not running(store):
+    if not _stays(store):
         try:
             _detach(store, settings, token)
         except Refused as error:
-            if error.code != "router_running":
+            if error.code != "router_running" or not running(store):
                 raise
         else:
             return True
     present = store.settings()
-    if replace(settings, port=settings.port or present.port) != present or token not in (None, store.token()):
+    settings = replace(settings, port=settings.port or present.port, detached=present.detached)
+    if settings != present or token not in (None, store.token()):
         raise _already_running(store, ", with other settings")
-    Remote(present.url).greet(_START_SECONDS)
+    Remote(present.url).greet()
     return False
 
 
 def revive(store: Store) -> bool:
     settings = store.settings()
-    if not settings.detached or running(store):
+    if not settings.detached or _stays(store):
         return False
     _detach(store, settings, None)
     return True
@@ -109,6 +110,17 @@ def down(store: Store) -> bool:
         if wait_for(lambda: running(store) != pid, _STOP_SECONDS, every=0.02):
             return True
     raise Failure("router_stuck", f"The router (pid {pid}) did not stop, even for SIGKILL.")
+
+
+def _stays(store: Store) -> bool:
+    """A router that has just been killed, or told to stop, still has its lock but takes no request."""
+    if not running(store):
+        return False
+    try:
+        Remote(store.settings().url).greet()
+    except AnvilError:
+        return not wait_for(lambda: not running(store), _STOP_SECONDS, every=0.02)
+    return True
 
 
 def _wanted(store: Store, options: Options) -> tuple[Settings, str | None]:
@@ -190,9 +202,15 @@ def _claimed(store: Store, settings: Settings, token: str | None) -> Iterator[tu
 
 
 def _listen(settings: Settings) -> socket.socket:
+    from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    # A router that is exiting may give up its lock an instant before its port.
+    patiently = Retrying(
+        retry=retry_if_exception_type(OSError), stop=stop_after_delay(0.3), wait=wait_fixed(0.02), reraise=True
+    )
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=65535)
+        return patiently(socket.create_server, (settings.host, settings.port), family=family, backlog=65535)
     except OSError as error:
         raise Refused(
             "router_cannot_listen",

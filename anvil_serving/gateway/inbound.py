@@ -13,6 +13,7 @@ from anvil_serving.gateway.store import Settings
 MAX_HEAD = 64 << 10
 _IDLE_SECONDS = 120
 _SLOWEST_UPLOAD = 16 << 10  # bytes a second
+_LEAST_PROGRESS = 16 << 10  # bytes that a reader must take before each timeout
 _LINGER_SECONDS = 5
 
 
@@ -52,7 +53,7 @@ class Client(asyncio.Protocol):
         self._target = b""
         self._headers: Headers = {}
         self._body: list[bytes] = []
-        self._head_size = self._body_size = self._received = 0
+        self._head_size = self._body_size = self._received = self._unsent = 0
         self._began = self._blocked_at = self._closed_at = 0.0
         self._idle_since = time.monotonic()
         self._deaf = self._dispatching = False
@@ -86,7 +87,7 @@ class Client(asyncio.Protocol):
             self.transport.pause_reading()
 
     def pause_writing(self) -> None:
-        self._blocked_at = time.monotonic()
+        self._blocked_at, self._unsent = time.monotonic(), self.transport.get_write_buffer_size()
         if self.answerer:
             self.answerer.pause()
 
@@ -218,8 +219,11 @@ class Client(asyncio.Protocol):
 
     def enforce_deadlines(self, now: float) -> None:
         patience = self._settings.client_timeout
-        if self._blocked_at and now - self._blocked_at > patience:
-            self.transport.abort()
+        if self._blocked_at:
+            if (unsent := self.transport.get_write_buffer_size()) <= self._unsent - _LEAST_PROGRESS:
+                self._blocked_at, self._unsent = now, unsent
+            elif now - self._blocked_at > patience:
+                self.transport.abort()
         elif self._closed_at:
             if now - self._closed_at > (_LINGER_SECONDS if self._deaf else patience):
                 self.transport.abort()

@@ -44,12 +44,10 @@ class Replica:
         """It has sent a client something since the last check began."""
         self.ejections = 0
         self.last_turn = 0
-        self.describe(spec)
-
-    def describe(self, spec: ServeSpec) -> None:
         self.spec = spec
         self.model = None if spec.model is None else msgspec.json.encode(spec.model)
-        self.request_lines = self._lines_for(spec)
+        key = f"authorization: Bearer {spec.api_key}\r\n" if spec.api_key else ""
+        self.request_lines = b"host: %b\r\n%b" % (self.pool.authority, key.encode())
         self.response_line = f"{SERVE_HEADER}: {spec.name}\r\n".encode()
 
     @property
@@ -102,10 +100,9 @@ class Replica:
         self.suspected = self.in_service
         self._wake.set()
 
-    async def check(self, timeout: float, spec: ServeSpec | None = None) -> None:
+    async def check(self, timeout: float) -> None:
         """Check it out of turn. A serve that is in service and slow to answer stays in service."""
-        lines = self._lines_for(spec or self.spec)
-        finding = await identify(self.pool, lines, self.spec.model, timeout)
+        finding = await identify(self.pool, self.request_lines, self.spec.model, timeout)
         if finding.certain or not self.in_service:
             self.conclude(finding)
 
@@ -122,10 +119,6 @@ class Replica:
             self._wake.set()
         log.info("%r", f"{self.spec.name} is ready" if finding.state == "ready" else self.trouble)
         self._on_change()
-
-    def _lines_for(self, spec: ServeSpec) -> bytes:
-        key = f"authorization: Bearer {spec.api_key}\r\n" if spec.api_key else ""
-        return b"host: %b\r\n%b" % (self.pool.authority, key.encode())
 
     async def _keep_checking(self) -> None:
         while True:

@@ -13,11 +13,12 @@ from anvil_serving.gateway.wire import RouteReport, RouteSpec, ServeSpec
 
 MAX_HELD = 4096
 
-Key = tuple[str, str, str | None]
+Key = tuple[str, str, str, str | None, str | None]
 
 
 def key_of(spec: ServeSpec) -> Key:
-    return spec.instance, spec.url, spec.model
+    """All but its admission, which may be learnt while it serves."""
+    return spec.name, spec.instance, spec.url, spec.model, spec.api_key
 
 
 class Ticket(Protocol):
@@ -114,7 +115,7 @@ class Table:
         for spec in routes:
             for serve in spec.members:
                 self.replicas[key_of(serve)] = replica = known[key_of(serve)]
-                replica.describe(serve)
+                replica.spec = serve
                 replica.set_drained(serve.instance in drained)
                 replica.watch()
             self.aliases[spec.alias] = alias = before.pop(spec.alias, None) or Alias(spec, known)

@@ -25,7 +25,7 @@ class BuiltinRouter:
         self._config = config
         self._home = home
         self._reveal = reveal
-        self._url = config.url.rstrip("/").removesuffix("/v1")
+        self._url = config.url
 
     def prove(self, bindings: Sequence[Binding]) -> Sequence[Check]:
         try:

@@ -1,0 +1,84 @@
+"""Real transitions while 64 clients stream, none of which ever retries."""
+
+import json
+import time
+from itertools import pairwise
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.gateway.running import Running
+from tests.rigs.crowd import Crowd
+from tests.rigs.pacer import free_port
+
+
+@pytest.fixture
+def router(anvil):
+    return Running(anvil)
+
+
+@pytest.fixture
+def crowd(router):
+    return Crowd(router.url, "llm", clients=64, tokens=5)
+
+
+@pytest.fixture
+def recipe(anvil, router, pacer_binary):
+    def write(name, serves=("primary",), port=None, broken=False, **route):
+        flags = {"--port": "${{ port }}", "--model": "${{ served_as }}", "--itl-ms": 80, "--no-such-flag": broken}
+        each = {"runtime": "process", "command": [str(pacer_binary)], "flags": flags, "served_as": f"model-{name}"}
+        document = {
+            "version": 1,
+            "name": name,
+            "serves": {serve: each | ({"port": port} if port else {}) for serve in serves},
+            "routes": {"llm": {"serves": serves, **route}},
+            "router": {"url": router.url},
+        }
+        return anvil.write(f"{name}.yaml", json.dumps(document))
+
+    return write
+
+
+@pytest.mark.timeout(900)
+def test_fifty_side_by_side_swaps_and_rollbacks_fail_and_truncate_no_request(anvil, recipe, crowd):
+    anvil.apply("mode", "enter", recipe("blue", ["blue"]))
+    green = recipe("green", ["green"])
+    with crowd.running():
+        for _ in range(25):
+            assert anvil.apply("mode", "enter", green).json["mode"] == "green"
+            assert anvil.apply("mode", "leave").json["mode"] == "blue"
+    assert set(crowd.outcomes) == {"complete"}
+    serves = [stream.serve for stream in sorted(crowd.streams, key=lambda stream: stream.began)]
+    assert sum(one != following for one, following in pairwise(serves)) >= 50
+
+
+def test_a_conflicting_swap_with_hold_fails_no_request_whether_it_succeeds_or_is_rolled_back(anvil, recipe, crowd):
+    port = free_port()
+    anvil.apply("mode", "enter", recipe("old", port=port))
+    new, broken = recipe("new", port=port, hold="2m"), recipe("broken", port=port, broken=True)
+    with crowd.running():
+        assert "--allow-interruption" in (approval := anvil.approval("mode", "enter", new))
+        anvil(*approval)
+        assert anvil.apply("mode", "enter", broken, expect=4).json["mode"] == "new"
+        assert anvil.apply("mode", "leave").json["mode"] == "old"
+    assert set(crowd.outcomes) == {"complete"}
+
+
+def test_killing_one_of_two_replicas_fails_only_the_streams_under_way_on_it(anvil, router, recipe, crowd):
+    anvil.apply("mode", "enter", recipe("pair", ["a", "b"]))
+    [url] = [serve["url"] for serve in anvil("mode", "status", "--json").json["serves"] if serve["name"] == "a"]
+    [victim] = [
+        process
+        for process in anvil.processes()
+        if process.name() == "pacer" and str(urlsplit(url).port) in process.cmdline()
+    ]
+    with crowd.running():
+        victim.kill()
+        assert router.reaches("serve_up", 0, serve="a")
+        ejected = time.perf_counter()
+        crowd.wait_for_more()
+    failed = [stream for stream in crowd.streams if stream.outcome != "complete"]
+    assert {(stream.serve, stream.outcome) for stream in failed} == {("a", "error event")}
+    assert len(failed) <= 64
+    assert all(stream.began < ejected for stream in failed)
+    assert router.metric("requests_total", outcome="cut") == len(failed)
