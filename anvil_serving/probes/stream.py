@@ -79,27 +79,29 @@ class Answer:
             self.failure, self.message, self.ended = kind, message[:_MAX_MESSAGE], now
 
     def feed(self, data: bytes, now: int) -> None:
-        if self._rest:
-            data = self._rest + data
-        if 13 in data:
-            data = data.replace(b"\r\n", b"\n")
-        events = data.split(b"\n\n")
-        self._rest = events.pop()
-        for event in events:
+        if not self._rest and data[:7] == b"data: {" and data[-3:] == b"}\n\n":
             try:
-                chunk = _decode(event[5:]) if event[:5] == b"data:" else None
+                chunk = _decode(data[6:])
             except _UNREADABLE:
-                chunk = None
-            if chunk is None:
-                self._unusual(event, now)
+                pass  # It may be several events.
             else:
                 self._chunk(chunk, now)
-        if self._rest and len(self._rest) > MAX_EVENT:
+                return
+        *events, self._rest = (self._rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
+        for event in events:
+            self._event(event, now)
+        if len(self._rest) > MAX_EVENT:
             self._rest = b""
             self.fail("malformed", f"an event was longer than {MAX_EVENT >> 20} MiB", now)
 
-    def _unusual(self, event: bytes, now: int) -> None:
-        """Anything but one line of JSON: the end mark, comments, named or folded events, an error page."""
+    def _event(self, event: bytes, now: int) -> None:
+        """A chunk, the end mark, a comment, a named or folded event, or a piece of an error page."""
+        if event == b"data: [DONE]":
+            self.done = True
+            return
+        if event[:7] == b"data: {" and b"\n" not in event:
+            self._decode(event[6:], now)
+            return
         lines = event.split(b"\n")
         data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:")).strip()
         if data == b"[DONE]":
@@ -107,12 +109,15 @@ class Answer:
         elif any(line.startswith(b"error:") or line.replace(b" ", b"") == b"event:error" for line in lines):
             self.fail("error", _text(event), now)
         elif data:
-            try:
-                self._chunk(_decode(data), now)
-            except _UNREADABLE as error:
-                self.fail("malformed", f"{error}: {_text(data)}", now)
+            self._decode(data, now)
         elif not event.startswith(b":"):
             self._stray = (self._stray + event)[:_MAX_MESSAGE]
+
+    def _decode(self, data: bytes, now: int) -> None:
+        try:
+            self._chunk(_decode(data), now)
+        except _UNREADABLE as error:
+            self.fail("malformed", f"{error}: {_text(data)}", now)
 
     def _chunk(self, chunk: _Chunk, now: int) -> None:
         if chunk.error or (chunk.message and not chunk.choices):

@@ -1,26 +1,18 @@
-"""HTTP/1.1 connections for load, on bare sockets.
-
-asyncio's transports hide when a packet arrived. Linux tells `recvmsg`, so a time that is taken from there does not
-depend on how soon this process gets to read.
-"""
+"""HTTP/1.1 connections for load, with or without TLS."""
 
 import asyncio
 import socket
 import ssl
-import struct
-import sys
 from contextlib import suppress
-from time import monotonic_ns, time_ns
+from time import monotonic_ns
 from typing import Any
 from urllib.parse import urlsplit
 
 import httptools
 
 from anvil_serving.probes.stream import Answer
+from anvil_serving.probes.stream_reader import Reader
 
-_SO_TIMESTAMPNS = 35  # Python's socket module has no name for it.
-_TIMESPEC = struct.Struct("@ll")
-_STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
 _READ = 65536
 _STALE_NS = 1_000_000_000
 """Servers close idle connections after as little as 2 s, and a request sent as they do so is lost."""
@@ -40,7 +32,7 @@ class Connection:
         self._socket = sock
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
-        self._unsent = memoryview(b"")
+        self._unsent: bytes | memoryview = b""
         self._tls: ssl.SSLObject | None = None
         self._answer = Answer()
         self._ended: asyncio.Future[None] | None = None
@@ -60,7 +52,7 @@ class Connection:
         await self._loop.sock_sendall(self._socket, self._outgoing.read())
 
     def listen(self) -> None:
-        self._loop.add_reader(self._socket.fileno(), self._readable)
+        self._pool.reader.add(self._socket, self._received)
 
     def send(self, request: bytes, answer: Answer) -> "asyncio.Future[None]":
         """The future is done once `answer` has its verdict."""
@@ -74,7 +66,10 @@ class Connection:
         answer.sent = self.now = monotonic_ns()
         self._write()
         if self._unsent:
+            self._pool.reader.writing += 1
             self._loop.add_writer(self._socket.fileno(), self._writable)
+        else:
+            self._unsent = b""
         return ended
 
     def _write(self) -> None:
@@ -83,39 +78,36 @@ class Connection:
         except BlockingIOError:
             return
         except OSError:
-            # The reader finds out why, and may first find a refusal such as 413.
-            self._unsent = memoryview(b"")
+            # The next read finds out why, and may first find a refusal such as 413.
+            self._unsent = b""
 
     def _writable(self) -> None:
         self._write()
         if not self._unsent:
-            self._loop.remove_writer(self._socket.fileno())
+            self._stop_writing()
 
-    def _readable(self) -> None:
+    def _stop_writing(self) -> None:
+        if self._loop.remove_writer(self._socket.fileno()):
+            self._pool.reader.writing -= 1
+        self._unsent = b""
+
+    def _received(self, data: bytes | None, now: int) -> None:
+        if now >= self.now:
+            self.now = now
+        elif now < self._answer.sent:
+            # The wall clock was stepped between this arrival and its read.
+            self.now = monotonic_ns()
         try:
-            data, stamp, _, _ = self._socket.recvmsg(_READ, _STAMP_SPACE)
-            if stamp and data:
-                # The stamp is on the wall clock, which may be stepped: only its age is used, and only if plausible.
-                seconds, nanoseconds = _TIMESPEC.unpack(stamp[0][2])
-                age = time_ns() - seconds * 1_000_000_000 - nanoseconds
-                now = monotonic_ns()
-                if age > 0 and now - age >= self._answer.sent:
-                    now -= age
-                self._pool.kernel_stamps = True
-            else:
-                now = monotonic_ns()
-            if now > self.now:
-                self.now = now
-            if not data:
-                self._hung_up()
-            elif self._tls:
-                self._decrypt(self._tls, data)
-            else:
+            if data and not self._tls:
                 self._parser.feed_data(data)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            self._lost(f"the connection broke: {error.strerror or error}")
+            elif data and self._tls:
+                self._decrypt(self._tls, data)
+            elif data is None:
+                self._lost("the connection was reset before the end of the answer")
+            else:
+                self._hung_up()
+        except ssl.SSLError as error:
+            self._lost(f"TLS failed: {error.reason}")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.abandon("malformed", f"not an HTTP response: {error}")
 
@@ -148,16 +140,16 @@ class Connection:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.remove_writer(self._socket.fileno())
+            self._pool.reader.remove(self._socket)
+            self._stop_writing()
             self._socket.close()
-            self._unsent = memoryview(b"")
             del self._parser  # It refers back to us, and the collector is off while we measure.
         self._end()
 
     def _end(self) -> None:
         if self._ended and not self._ended.done():
             self._ended.set_result(None)
+            self._pool.reader.urgent = True
         self._ended = None
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -190,7 +182,7 @@ class Pool:
         parts = urlsplit(url)
         self.reuse = True
         """False for a server that closes a connection after an answer without saying that it will."""
-        self.kernel_stamps = False
+        self.reader = Reader()
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if parts.scheme == "https" else 80)
         self._context = ssl.create_default_context() if parts.scheme == "https" else None
@@ -230,8 +222,6 @@ class Pool:
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if sys.platform == "linux":
-                sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
             await asyncio.get_running_loop().sock_connect(sock, address)
             self._address = family, address
             connection = Connection(self, sock)

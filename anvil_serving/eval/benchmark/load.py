@@ -3,14 +3,14 @@
 import asyncio
 import gc
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import count, pairwise
+from itertools import count
 from random import Random
 from time import monotonic_ns
 
-from anvil_serving.eval.benchmark.job import Instant, Job, Row, Tally, Update
-from anvil_serving.probes.stream import Answer, Usage
+from anvil_serving.eval.benchmark.job import Instant, Job, Tally, Update
+from anvil_serving.eval.benchmark.recorder import Recorder, three_digits
+from anvil_serving.probes.stream import Answer
 from anvil_serving.probes.stream_http import Connection, Pool
 from anvil_serving.units import format_duration
 
@@ -24,7 +24,6 @@ _SETTLE_S = 0.05
 _LEAD_NS = 250_000_000
 """How long before it is due an open loop's request gets its connection."""
 _TIMER_SLOP_NS = 2_000_000
-_MOST_GAP_KEYS = 8192
 
 
 def read_clocks() -> Instant:
@@ -38,12 +37,10 @@ class Load:
     def __init__(self, job: Job, pool: Pool, report: Callable[[Update], None]) -> None:
         self._job, self._pool, self._report = job, pool, report
         self._flying: dict[Connection, Answer] = {}
-        self._rows: list[Row] = []
-        self._chunks = 0
-        self._gaps: Counter[int] = Counter()
         self._indexes = iter(range(job.requests)) if job.requests else count()
         self._last_moments = asyncio.Lock()
         self._tally = Tally(read_clocks(), read_clocks())
+        self._recorder = Recorder(self._tally)
         self._work: asyncio.Task[None] | None = None
 
     def stop(self) -> None:
@@ -55,10 +52,10 @@ class Load:
         await asyncio.wait([self._work])
         if not self._work.cancelled():
             self._work.result()
+        self._recorder.finish()
         self._update()
-        self._round_gaps()
         self._pool.close()
-        self._tally.kernel_stamps = self._pool.kernel_stamps
+        self._tally.kernel_stamps = self._pool.reader.stamped
         return self._tally
 
     async def _measure(self) -> None:
@@ -76,6 +73,7 @@ class Load:
                         tasks.create_task(self._closed_loop())
         finally:
             watch.cancel()
+            self._pool.reader.pace(0, _SECOND)
             self._tally.end, self._tally.cpu_s = read_clocks(), time.process_time() - cpu
             gc.enable()
 
@@ -146,7 +144,7 @@ class Load:
             connection = await self._connection(due)
         except OSError as error:
             answer.fail("connect", error.strerror or str(error) or "no connection in time", max(monotonic_ns(), due))
-            self._record(tag, due or began, answer)
+            self._recorder.add(tag, due or began, answer)
             return answer
         self._flying[connection] = answer
         self._tally.peak_in_flight = max(self._tally.peak_in_flight, len(self._flying))
@@ -159,7 +157,7 @@ class Load:
             raise
         finally:
             del self._flying[connection]
-            self._record(tag, due or answer.sent, answer)
+            self._recorder.add(tag, due or answer.sent, answer)
         if self._job.trial and answer.status == 200 and not connection.spent and not connection.closed:
             await asyncio.sleep(_SETTLE_S)
             self._pool.reuse &= not connection.closed
@@ -177,45 +175,6 @@ class Load:
                 raise
         return await asyncio.wait_for(self._pool.open(), self._patience) if connection.closed else connection
 
-    def _record(self, tag: int, start: int, answer: Answer) -> None:
-        def since(moment: int) -> int | None:
-            return max(moment - start, 0) // 1000 if moment else None
-
-        stamps, usage = answer.stamps, answer.usage or Usage()
-        gaps = [(later - earlier) // 1000 for earlier, later in pairwise(stamps)]
-        details = usage.prompt_tokens_details
-        self._chunks += len(stamps)
-        if answer.failure:
-            self._tally.errors.setdefault(answer.failure, answer.message)
-        else:
-            self._gaps.update(gaps)
-            if len(self._gaps) > _MOST_GAP_KEYS:
-                self._round_gaps()
-        row = Row(
-            prompt=tag,
-            start_us=(start - self._tally.start.monotonic_ns) // 1000,
-            sent_us=since(answer.sent) or 0,
-            ttft_us=since(stamps[0]) if stamps else None,
-            ttfat_us=since(answer.answered),
-            # The token that stops an answer is counted and has no text: it came with the finish reason.
-            last_token_us=since(max(stamps[-1], answer.finished)) if stamps else None,
-            e2e_us=since(answer.ended) or 0,
-            longest_gap_us=max(gaps, default=None),
-            chunks=len(stamps),
-            input_tokens=usage.prompt_tokens or None,
-            cached_tokens=details.cached_tokens if details else None,
-            output_tokens=usage.completion_tokens or None,
-            finish_reason=answer.finish_reason,
-            failure=answer.failure,
-            serve=answer.serve,
-        )
-        self._rows.append(row)
-
-    def _round_gaps(self) -> None:
-        for gap, times in self._gaps.items():
-            self._tally.gaps_us[_three_digits(gap)] += times
-        self._gaps.clear()
-
     async def _watch(self) -> None:
         for tick in count(1):
             before = monotonic_ns()
@@ -223,7 +182,10 @@ class Load:
             now = monotonic_ns()
             # A long pause is sampled as often as it would have been by the ticks that it kept from happening.
             for lag in range(max(now - before - _TICK_NS, 0), -1, -_TICK_NS):
-                self._tally.lags_us[_three_digits(lag // 1000)] += 1
+                self._tally.lags_us[three_digits(lag // 1000)] += 1
+            self._recorder.work()
+            # An open loop must be awake when a request is due.
+            self._pool.reader.pace(0 if self._job.rate else len(self._flying), now - before)
             if tick % _TICKS_PER_SWEEP == 0 and now - before < _SECOND:
                 self._enforce_deadlines(now)
             if tick % _TICKS_PER_UPDATE == 0:
@@ -242,10 +204,5 @@ class Load:
 
     def _update(self) -> None:
         seconds = (monotonic_ns() - self._tally.start.monotonic_ns) / _SECOND
-        chunks = self._chunks + sum(len(answer.stamps) for answer in self._flying.values())
-        self._report(Update(seconds, self._rows, chunks, len(self._flying)))
-        self._rows = []
-
-
-def _three_digits(number: int) -> int:
-    return round(number, 3 - len(str(number)))
+        chunks = self._recorder.chunks + sum(len(answer.stamps) for answer in self._flying.values())
+        self._report(Update(seconds, self._recorder.take_rows(), chunks, len(self._flying)))

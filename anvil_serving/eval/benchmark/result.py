@@ -60,7 +60,7 @@ class Measured(Part):
     model: str
     serves: tuple[ServeFacts, ...] = ()
     admission: Count | None = Field(None, description="Requests that the serves together can run at once.")
-    qualification: Qualification = Qualification()
+    qualification: Qualification = Field(default_factory=Qualification)
     recipe: StoredMode | None = None
 
 
@@ -257,7 +257,7 @@ class Run(Metrics):
     client: Client
     clock: Clock
     errors: dict[str, str] = Field({}, description="The first message of each kind of failure.")
-    telemetry: Telemetry = Telemetry()
+    telemetry: Telemetry = Field(default_factory=Telemetry)
     gaps_us: tuple[tuple[Count, Count], ...] = Field(description="Gaps between chunks to three digits, with counts.")
     records: Records
 

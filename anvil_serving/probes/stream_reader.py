@@ -1,0 +1,106 @@
+"""Reading many sockets, and knowing when each one's bytes arrived.
+
+asyncio's transports hide that. Linux tells `recvmsg`, so a time that is taken from there does not depend on how soon
+this process gets to read. Elsewhere the time is that of the read.
+"""
+
+import asyncio
+import select
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterable
+from time import monotonic_ns
+
+Listener = Callable[[bytes | None, int], None]
+"""Is given what was read (None if the connection broke), and when it arrived by `time.monotonic_ns`."""
+
+_SO_TIMESTAMPNS = 35  # Python's socket module has no name for it.
+_TIMESPEC = struct.Struct("@ll")
+_STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
+_READ = 65536
+_SECOND = 1_000_000_000
+_NAP_ABOVE = 4000
+"""Reads a second."""
+_LONGEST_NAP_S = 0.002
+_NAPS_PER_GAP = 5
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.stamped = False
+        """Whether the kernel gives times."""
+        self.urgent = False
+        """A listener sets this when something should be sent at once."""
+        self.writing = 0
+        """Requests that are only part sent."""
+        self._loop = asyncio.get_running_loop()
+        self._sockets: dict[int, tuple[socket.socket, Listener]] = {}
+        self._wall_to_monotonic = monotonic_ns() - time.time_ns()
+        self._reads = 0
+        self._reads_per_s = self._nap_s = 0.0
+        if sys.platform == "linux":
+            # One call reads all that are ready, which costs less than a callback from the loop for each.
+            self._epoll = select.epoll()
+            self._loop.add_reader(self._epoll.fileno(), lambda: self._read(self._epoll.poll(0, 256)))
+
+    def add(self, sock: socket.socket, listener: Listener) -> None:
+        self._sockets[sock.fileno()] = sock, listener
+        if sys.platform == "linux":
+            sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            self._epoll.register(sock, select.EPOLLIN)
+        else:
+            self._loop.add_reader(sock.fileno(), self._read, [(sock.fileno(), 0)])
+
+    def remove(self, sock: socket.socket) -> None:
+        del self._sockets[sock.fileno()]
+        if sys.platform == "linux":
+            self._epoll.unregister(sock)
+        else:
+            self._loop.remove_reader(sock.fileno())
+
+    def pace(self, streams: int, elapsed_ns: int) -> None:
+        """To be woken for each chunk costs more than to read it, here and in a server on the same machine.
+
+        The kernel stamps a chunk however late it is read. So when chunks are many, there is a nap between rounds of
+        reads, for a small part of the time between one stream's chunks. With 0 `streams` there is none.
+        """
+        self._reads_per_s = max(self._reads * _SECOND / elapsed_ns, self._reads_per_s * 0.7)
+        self._reads = 0
+        busy = self.stamped and self._reads_per_s > _NAP_ABOVE
+        self._nap_s = min(streams / self._reads_per_s / _NAPS_PER_GAP, _LONGEST_NAP_S) if busy else 0
+
+    def _read(self, ready: Iterable[tuple[int, int]]) -> None:
+        """All are read before any is parsed."""
+        began, sockets, unpack = self._follow_wall_clock(), self._sockets, _TIMESPEC.unpack
+        offset, self.urgent = self._wall_to_monotonic, False
+        arrivals: list[tuple[Listener, bytes | None, int]] = []
+        for descriptor, _ in ready:
+            sock, listener = sockets[descriptor]
+            try:
+                data, stamp, _, _ = sock.recvmsg(_READ, _STAMP_SPACE)
+            except BlockingIOError:
+                continue
+            except OSError:
+                arrivals.append((listener, None, monotonic_ns()))
+                continue
+            if stamp and data:
+                seconds, nanoseconds = unpack(stamp[0][2])
+                now = seconds * _SECOND + nanoseconds + offset
+                arrivals.append((listener, data, now if now <= began else min(now, monotonic_ns())))
+                self.stamped = True
+            else:
+                arrivals.append((listener, data, monotonic_ns()))
+        for listener, read, now in arrivals:
+            listener(read, now)
+        self._reads += len(arrivals)
+        if self._nap_s and not self.urgent and not self.writing:
+            time.sleep(max(self._nap_s - (monotonic_ns() - began) / _SECOND, 0))
+
+    def _follow_wall_clock(self) -> int:
+        """Stamps are on the wall clock, which can be stepped. A reading that was interrupted is not used."""
+        before, wall, after = monotonic_ns(), time.time_ns(), monotonic_ns()
+        if after - before < 20_000:
+            self._wall_to_monotonic = after - wall
+        return after
