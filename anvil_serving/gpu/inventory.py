@@ -44,6 +44,11 @@ class Gpu(Value):
         return self.memory_used - listed > IDLE_MEMORY
 
     @property
+    def state_known(self) -> bool:
+        """NVML would show it if the GPU were in use."""
+        return self.processes_known or self.memory_used is not None
+
+    @property
     def busy(self) -> bool:
         return bool(self.processes) or self.owner_unknown
 

@@ -1,0 +1,1 @@
+"""`doctor`: whether this host is fit to serve."""
