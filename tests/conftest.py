@@ -6,9 +6,11 @@ pytest_plugins = [
     "tests.rigs.bystander",
     "tests.rigs.command",
     "tests.rigs.engine",
+    "tests.rigs.hub",
     "tests.rigs.llama",
     "tests.rigs.network",
     "tests.rigs.nvml",
     "tests.rigs.pacer",
+    "tests.rigs.scripted",
     "tests.rigs.skips",
 ]

@@ -4,6 +4,7 @@ import json
 
 import httpx
 
+from anvil_serving.progress import Progress
 from anvil_serving.recipe.load import load_recipe
 from anvil_serving.runtimes.protocol import Instance
 from anvil_serving.runtimes.table import open_neighbourhood, open_runtime
@@ -64,3 +65,11 @@ def answers(url):
             return False
 
     return wait_for(healthy, 60, 0.02)
+
+
+class Transfers(Progress):
+    def __init__(self):
+        self.seen = []
+
+    def transfer(self, name, done, total):
+        self.seen.append((done, total))
