@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from anvil_serving.errors import AnvilError, Refused
 from anvil_serving.mode.apply import apply
@@ -48,6 +49,11 @@ class Itinerary:
     def refusal(self) -> Refused | None:
         return refusal_for("the campaign", self.checks)
 
+    def may_restart(self, arm: str) -> bool:
+        """Not if it keeps a serve of `start` running: nobody approved an interruption of that."""
+        plan = self.arms[arm].plan
+        return not plan.source.ids & plan.target.ids
+
     def leg(self, host: Host, origin: str | None, arm: str | None) -> Plan:
         """The plan from one arm to another, as far as it can be foreseen. None stands for `start`."""
         if origin is None:
@@ -58,7 +64,7 @@ class Itinerary:
             before = seen.state
             back = Destination(before.deployment.mode, "cut", before.depth, before.top, before.deployment)
             return plan_transition(foreseen, Request(command="return"), back)
-        request = self.arms[arm].plan.request.model_copy(update={"fresh": True})
+        request = self.arms[arm].plan.request.model_copy(update={"fresh": self.may_restart(arm)})
         return plan_transition(foreseen, request, find_destination(host.history, there.after, request))
 
 
@@ -90,9 +96,9 @@ class Excursion:
         """Pull, download, create and patch it, and remove it again. The current mode keeps serving."""
         return self._go(Request(command="rehearse", mode=self._mode(arm)))
 
-    def visit(self, arm: str, *, fresh: bool = False) -> Visit:
-        """Straight from wherever the host is. `fresh` starts its serves again if it is up already."""
-        return self._go(Request(command="visit", mode=self._mode(arm), fresh=fresh))
+    def visit(self, arm: str) -> Visit:
+        """Straight from wherever the host is. An arm that is up already is started again, where it may be."""
+        return self._go(Request(command="visit", mode=self._mode(arm), fresh=self.itinerary.may_restart(arm)))
 
     def subject(self, route: str | None = None, serve: str | None = None) -> Subject:
         """The arm that was just visited."""
@@ -194,4 +200,16 @@ def _itinerary(host: Host, arms: Sequence[Mode], terms: str) -> Itinerary:
         for name, each in proposals.items()
     }
     plan_id = sha256(canonical([terms, [each.plan.id for each in proposals.values()]]).encode())[7:19]
-    return Itinerary(plan_id, start, own, tuple(checks), tuple(interrupted))
+    itinerary = Itinerary(plan_id, start, own, tuple(checks), tuple(interrupted))
+    return replace(itinerary, interruptions=(*interrupted, *_on_the_way(host, itinerary)))
+
+
+def _on_the_way(host: Host, itinerary: Itinerary) -> list[Interruption]:
+    """An alias that the way out spares can still be interrupted between two arms, or on the way back."""
+    arms = [name for name, each in itinerary.arms.items() if not each.refusal]
+    spared = {alias for name in arms for alias in itinerary.arms[name].plan.source.mode.routes} - {
+        *itinerary.interrupts
+    }
+    legs = [*pairwise([*arms, *arms[:1]]), *((name, to) for name in arms for to in (name, None))] if spared else []
+    found = (each for leg in legs for each in itinerary.leg(host, *leg).interruptions if each.kind == "alias")
+    return list({each.name: each for each in found if each.name in spared}.values())

@@ -1,7 +1,6 @@
 """The order of a campaign's visits. What comes next follows from the record alone, so `--resume` needs no more."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from anvil_serving.eval.campaign.file import Campaign
@@ -15,9 +14,9 @@ class Turn(NamedTuple):
 
 
 def interleaved(arms: Sequence[str], phase: Phase, repeats: int) -> Iterator[Turn]:
-    """Every arm once in each round, and each round starts one arm later, so that none always follows the same one."""
+    """Every arm once in each round. A round starts one arm later than the last, unless that arm has just run."""
     for number in range(repeats if arms else 0):
-        start = number % len(arms)
+        start = number % len(arms) if len(arms) > 2 else 0
         yield from (Turn(arm, phase, number + 1) for arm in (*arms[start:], *arms[:start]))
 
 
@@ -31,19 +30,17 @@ def screening(campaign: Campaign, record: CampaignRecord) -> list[Turn]:
 
 
 def finals(campaign: Campaign, record: CampaignRecord, finalists: Sequence[str]) -> list[Turn]:
-    """The headline workloads, then the control once more."""
     repeats = campaign.file.repeats.headline if campaign.headline else 0
     headline = interleaved(with_controls(campaign, finalists), "headline", repeats)
-    return _left(headline, record) + _left(iter([Turn(campaign.control, "drift", 1)]), record)
+    return _left(headline, record)
 
 
-def requeued(record: CampaignRecord) -> Counter[Turn]:
-    return Counter(Turn(visit.arm, visit.phase, visit.repeat) for visit in record.visits if visit.outcome == "requeued")
+def closing(campaign: Campaign, record: CampaignRecord) -> list[Turn]:
+    """The control once more, to show how far the host has drifted."""
+    return _left([Turn(campaign.control, "drift", 1)], record)
 
 
-def _left(turns: Iterator[Turn], record: CampaignRecord) -> list[Turn]:
-    """A turn that the infrastructure spoilt goes to the end of its phase."""
+def _left(turns: Iterable[Turn], record: CampaignRecord) -> list[Turn]:
     done = {Turn(visit.arm, visit.phase, visit.repeat) for visit in record.visits if visit.outcome == "measured"}
     rejected = {arm.name for arm in record.arms if arm.rejected}
-    spoilt = requeued(record)
-    return sorted((turn for turn in turns if turn not in done and turn.arm not in rejected), key=spoilt.__getitem__)
+    return [turn for turn in turns if turn not in done and turn.arm not in rejected]

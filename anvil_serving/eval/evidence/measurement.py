@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from anvil_serving.engines.metrics import SPEC_ACCEPT_LENGTH, SPEC_ACCEPTED_TOKENS, SPEC_DRAFT_TOKENS
 from anvil_serving.eval.benchmark.metrics import latencies_ms, output_tokens
 from anvil_serving.eval.benchmark.result import Level, Measured, Metrics, Platform, Result, Run, Telemetry, Workload
-from anvil_serving.eval.combine.format import Bounds, Combined
+from anvil_serving.eval.combine.format import Bounds, Combined, CombinedLevel
 from anvil_serving.eval.evidence.files import Source
 from anvil_serving.eval.evidence.soundness import populations, unusable
 
@@ -76,7 +76,8 @@ def measurement(source: Source, document: Result | Combined) -> Measurement:
 
 
 def _samples(document: Result | Combined, replicas: Sequence[Result]) -> Iterator[Sample]:
-    for number, level in enumerate(document.levels):
+    levels: Sequence[Level | CombinedLevel] = document.levels
+    for number, level in enumerate(levels):
         parts = [replica.levels[number] for replica in replicas]
         for repeat, metrics in enumerate(level.runs):
             runs = [part.runs[repeat] for part in parts]

@@ -134,7 +134,7 @@ def _asset(*names: str) -> str:
 
 def visible(text: str) -> str:
     """One line, with control characters spelt out."""
-    line = " ".join(text.split())
+    line = re.sub(r"\s+", " ", text)
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 

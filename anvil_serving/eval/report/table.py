@@ -65,6 +65,6 @@ def _unmeasured(arm: ArmFacts) -> dict[str, object]:
 def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     if isinstance(value, str):
-        text = visible(value)
+        text = visible(value).strip()
         return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
     return f"{value:.6g}" if isinstance(value, float) else value

@@ -121,7 +121,7 @@ def test_real_benchmarks_of_two_servers_combine(anvil, pacer):
 
     steady, brief = pacer(ttft_ms=5, itl_ms=1), pacer(ttft_ms=5, itl_ms=1)
     first = anvil.spawn(*benchmark(steady, "a.json", "--requests", 400))
-    assert wait_for(lambda: steady.stats()["completed"] > 20, 60, every=0.01)
+    assert wait_for(lambda: steady.stats()["requests_completed"] > 20, 60, every=0.01)
     # Its window stays open, however long the other benchmark takes to start.
     steady.process.send_signal(signal.SIGSTOP)
     anvil(*benchmark(brief, "b.json", "--requests", 10))

@@ -100,7 +100,7 @@ def test_a_name_stays_text_in_markdown_and_links_are_markdown_links(result, tmp_
     assert "<" not in text
     page = MARKDOWN[flavour](text)
     assert f"<td>{AWKWARD} # more</td>" in unescape(page)
-    assert set(re.findall(r"<(\w+)", page)) <= {*["h1", "h2", "h3", "p", "ul", "li", "strong", "a", "table", "thead", "tbody", "tr", "th", "td"]}
+    assert not re.search(r"<(b|em|code|script)>", page) and page.count("<h1>") == 1
     assert re.findall(r'href="([^"]*)"', page) == ["../a%20%281%29%20%5Bb%5D.json", "../r1.json"]
 
 

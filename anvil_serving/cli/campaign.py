@@ -1,0 +1,58 @@
+"""`eval campaign`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anvil_serving.cli.gate import AllowInterruption, Approve, Preview, ask, at_terminal, by_flags, typed_command
+from anvil_serving.cli.output import JsonFlag
+from anvil_serving.errors import InvalidInput
+
+
+def campaign(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The campaign file.", show_default=False)],
+    preview: Preview = False,
+    approve: Approve = None,
+    allow_interruption: AllowInterruption = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the visits that are finished.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FOLDER", help="For the evidence and the report. Default: in the home."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Enter, qualify and benchmark a series of recipes under one approval, then restore the current mode."""
+    from anvil_serving.cli.campaign_ending import finish_campaign, finish_idle
+    from anvil_serving.cli.campaign_preview import CampaignReview
+    from anvil_serving.cli.live import live_progress
+    from anvil_serving.eval.campaign.conduct import close, conduct
+    from anvil_serving.eval.campaign.file import load_campaign
+    from anvil_serving.eval.campaign.folder import Folder
+    from anvil_serving.eval.campaign.outlook import Outlook
+    from anvil_serving.home import Home
+    from anvil_serving.mode.change import refusals_recorded
+    from anvil_serving.mode.host import Host
+
+    if preview and approve is not None:
+        raise InvalidInput("usage", "Give --preview or --approve, not both.")
+    loaded, home, command = load_campaign(file), Home.locate(), typed_command()
+    host = Host(home, offered={key: blob for arm in loaded.arms.values() for key, blob in arm.loaded.blobs.items()})
+    with refusals_recorded(host, command):
+        folder = (Folder.resumed if resume else Folder.new)(loaded, home, output)
+    outlook = Outlook(loaded, folder, host, options=(resume, output and str(output.absolute())))
+    if not outlook.turns:
+        finish_idle(outlook, None if preview else close(folder, host), as_json)
+    approval = by_flags(approve, allow_interruption)
+    if preview:
+        CampaignReview(outlook).finish(as_json)
+    if approve is None and at_terminal(as_json):
+        with refusals_recorded(host, command):
+            review = CampaignReview(outlook)
+            review.show()
+            if review.refusal:
+                raise review.refusal
+            approval = ask(outlook.itinerary.plan_id, loaded.file.name, outlook.itinerary.interrupts)
+    with live_progress() as host.progress:
+        ending = conduct(outlook, approval, command)
+    finish_campaign(folder, ending, as_json)
