@@ -1,4 +1,4 @@
-"""How long `doctor` takes, beside a Python that only imports its libraries. As root: python -m benchmarks.doctor
+"""How long `doctor` takes, beside a Python that only imports its libraries. As root: python benchmarks/doctor.py
 
 The host has a real Docker engine, the built-in router and two stand-in GPUs.
 """
@@ -10,6 +10,8 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.rigs.command import Anvil
 from tests.rigs.engine import Engine

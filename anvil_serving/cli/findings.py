@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from anvil_serving.cli.output import finish, say
+from anvil_serving.cli.output import finish, say, show_checks
 from anvil_serving.errors import Exit
 
 if TYPE_CHECKING:
@@ -21,14 +21,10 @@ def finish_with_findings(
         document["error"] = {"code": code, "message": verdict}
 
     def render() -> None:
-        width = max(len(finding.name) for finding in findings)
-        for finding in findings:
-            word, colour = (
-                ("FAIL", "red") if not finding.ok else ("warn", "yellow") if finding.warning else ("ok", None)
-            )
-            say(f"{word:<6}{finding.name:<{width}}  {' '.join(finding.detail.split())}", colour)
-            if finding.fix:
-                say(f"{'':<{width + 8}}Fix: {finding.fix}")
+        show_checks(
+            finding.model_copy(update={"detail": f"{finding.detail}\nFix: {finding.fix}"}) if finding.fix else finding
+            for finding in findings
+        )
         say(f"\n{verdict} {footer}".rstrip(), "red" if failed else "green")
 
     finish(as_json, document, render, Exit.VERDICT if failed else Exit.OK)

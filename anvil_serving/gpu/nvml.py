@@ -1,12 +1,12 @@
 """Calls into NVML. Any of them may be unsupported, missing from an old driver, or never return."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import pynvml
+
+from anvil_serving import deadline
 
 T = TypeVar("T")
 
@@ -43,23 +43,17 @@ def memory(handle: object) -> tuple[int | None, int | None]:
 
 def within(timeout: float, work: Callable[[], T]) -> T:
     """Run `work` with NVML started. A call can block for ever on a lost GPU, so its thread is left behind."""
-    outcome: Future[T] = Future()
 
-    def run() -> None:
+    def run() -> T:
+        start()
         try:
-            start()
-            try:
-                result = work()
-            finally:
-                ask(pynvml.nvmlShutdown)
-            outcome.set_result(result)
-        except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
-            outcome.set_exception(error)
+            return work()
+        finally:
+            ask(pynvml.nvmlShutdown)
 
-    threading.Thread(target=run, name="nvml", daemon=True).start()
     try:
-        return outcome.result(timeout)
-    except TimeoutError:
+        return deadline.within(timeout, run)
+    except deadline.Overdue:
         raise Unavailable(f"NVML did not answer within {timeout:g}s") from None
 
 
