@@ -1,0 +1,176 @@
+"""`recipe bake`: the pinned image with its patches as one more layer, and a recipe that runs it."""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from anvil_serving.authoring.drafts import Drafts, relative
+from anvil_serving.authoring.editing import block
+from anvil_serving.authoring.patch_check import PatchReport, judged
+from anvil_serving.authoring.workbench import workbench
+from anvil_serving.errors import Failure, InvalidInput
+from anvil_serving.home import Home, write_atomically
+from anvil_serving.progress import Progress
+from anvil_serving.recipe.document import absolute
+from anvil_serving.recipe.load import load_recipe
+from anvil_serving.recipe.nodes import shown
+from anvil_serving.recipe.resolved import Loaded, ResolvedServe
+from anvil_serving.runtimes.disk import on_disk
+from anvil_serving.runtimes.docker import patches
+from anvil_serving.runtimes.docker.daemon import Daemon
+from anvil_serving.runtimes.docker.files import File, pack
+from anvil_serving.runtimes.docker.images import STALL_DEADLINE, Image, Images, missing, show_transfer
+from anvil_serving.runtimes.docker.reference import Reference, digest_of
+from anvil_serving.values import Value, canonical, sha256
+
+_HEADER = "# Written by `anvil-serving recipe bake`, which overwrites it."
+_BUILD_DEADLINE = 1800.0
+
+
+class BakedImage(Value):
+    serves: tuple[str, ...]
+    base: str
+    tag: str
+    image: str
+    labels: dict[str, str]
+
+
+class Baked(Value):
+    recipe: str
+    pushed: bool
+    images: tuple[BakedImage, ...]
+    patches: tuple[PatchReport, ...]
+
+
+def bake_recipe(
+    path: Path, output: Path | None, tag: str | None, push: bool, allowed: Sequence[str], progress: Progress
+) -> Baked:
+    drafts, daemon = Drafts(path), Daemon()
+    # A read-only container cannot be patched, which is one reason to bake.
+    serves = drafts.tree().nearest(("serves",)).entries
+    writable: Any = {name: {"read_only": False} for name, serve in serves.items() if serve.get("read_only")}
+    loaded = load_recipe(path, overrides={"serves": writable})
+    output = _checked_output(drafts, output)
+    groups = _alike(loaded)
+    tags = list(_tags(loaded.mode.name, groups, tag, push))
+    images, reports = [], []
+    for group, name in zip(groups, tags, strict=True):
+        image, tried = _bake(daemon, loaded, group, name, allowed, progress)
+        images.append(image)
+        reports += tried
+    if push:
+        images = [image.model_copy(update={"image": _push(daemon, image.tag, progress)}) for image in images]
+    with on_disk(f"write {shown(output)}"):
+        write_atomically(output, _recipe(drafts, loaded, images, output).encode(), 0o644)
+    return Baked(recipe=shown(output), pushed=push, images=tuple(images), patches=tuple(reports))
+
+
+def _checked_output(drafts: Drafts, output: Path | None) -> Path:
+    output = absolute(output or drafts.path.with_stem(f"{drafts.path.stem}-baked"))
+    if not output.parent.is_dir():
+        raise InvalidInput("invalid_output", f"There is no folder {shown(output.parent)}.")
+    if output.exists():
+        with on_disk(f"read {shown(output)}"):
+            ours = output.is_file() and _HEADER.encode() in output.read_bytes()[:200]
+        if not ours or any(map(output.samefile, drafts.layers)):
+            raise InvalidInput("output_exists", f"{shown(output)} exists.", next="Give another file with --output.")
+    return output
+
+
+def _alike(loaded: Loaded) -> list[list[ResolvedServe]]:
+    """The serves that have patches, by the image that they would make."""
+    groups: dict[str, list[ResolvedServe]] = {}
+    for serve in loaded.mode.serves.values():
+        if serve.patches:
+            groups.setdefault(canonical(_labels(serve)), []).append(serve)
+    if not groups:
+        message = f"{loaded.mode.name} has no patches, so there is nothing to bake."
+        raise InvalidInput("no_patches", message, next="anvil-serving recipe patch --help")
+    return list(groups.values())
+
+
+def _labels(serve: ResolvedServe) -> dict[str, str]:
+    hashes = [patch.model_dump(include={"path", "pristine", "patched"}) for patch in serve.patches]
+    return {
+        "org.opencontainers.image.base.name": str(serve.image),
+        "org.opencontainers.image.base.digest": digest_of(str(serve.image)),
+        "anvil-serving.patches": canonical(hashes),
+    }
+
+
+def _tags(mode: str, groups: Sequence[Sequence[ResolvedServe]], tag: str | None, push: bool) -> Iterator[str]:
+    if push and not tag:
+        raise InvalidInput("usage", "--push needs a name to push to.", next="Add --tag REGISTRY/NAME:TAG.")
+    reference = Reference.parse(tag or "anvil-serving-baked/" + "-".join(re.findall("[a-z0-9]+", mode.lower())))
+    if reference.digest:
+        raise InvalidInput("usage", "--tag takes a name with no digest.")
+    for serve, *_ in groups:
+        version = reference.tag or sha256(canonical(_labels(serve)).encode())[7:19]
+        yield f"{reference.name}:{version}" + (f"-{serve.name}" if reference.tag and len(groups) > 1 else "")
+
+
+def _bake(
+    daemon: Daemon, loaded: Loaded, group: list[ResolvedServe], tag: str, allowed: Sequence[str], progress: Progress
+) -> tuple[BakedImage, list[PatchReport]]:
+    serve = group[0]
+    progress.phase("build", tag)
+    with workbench(daemon, serve, progress) as base:
+        trials = patches.try_patches(base.files, serve, loaded.blobs.__getitem__)
+    reports = list(judged(serve, trials, allowed))
+    if failed := [f"{report.path}: {report.detail}" for report in reports if not report.ok]:
+        document = {"patches": [report.model_dump(mode="json") for report in reports]}
+        raise Failure("patch_mismatch", f"{serve.name} was not baked.", cause="\n".join(failed), document=document)
+    image = _build(daemon, base.image, patches.changes(serve.name, trials), _labels(serve), tag)
+    with workbench(daemon, serve, progress, image.id) as built:
+        if wrong := patches.unpatched(built.files, serve.patches):
+            raise Failure("bake_failed", f"Docker did not put every patch into {tag}.", cause="\n".join(wrong))
+    names = tuple(serve.name for serve in group)
+    return BakedImage(serves=names, base=str(serve.image), tag=tag, image=image.id, labels=_labels(serve)), reports
+
+
+def _build(daemon: Daemon, base: Image, files: Sequence[File], labels: dict[str, str], tag: str) -> Image:
+    """ADD unpacks a tar file with its modes and owners and, unlike a commit, reaches under the image's volumes."""
+    dockerfile = f"FROM {base.id}\n" + ("ADD patches.tar /\n" if files else "")
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for name, content in (("Dockerfile", dockerfile.encode()), ("patches.tar", pack(files))):
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    context.seek(0)
+    options: dict[str, Any] = {"network_mode": "none", "pull": False, "rm": True, "forcerm": True, "decode": True}
+    list(
+        daemon.follow(
+            f"build {tag}",
+            lambda api: api.build(fileobj=context, custom_context=True, tag=tag, labels=labels, **options),
+            _BUILD_DEADLINE,
+        )
+    )
+    if (image := Images(daemon, Home.locate()).named(tag)) is None:
+        raise missing(tag)
+    return image
+
+
+def _push(daemon: Daemon, tag: str, progress: Progress) -> str:
+    progress.phase("push", tag)
+    reports = daemon.follow(f"push {tag}", lambda api: api.push(tag, stream=True, decode=True), STALL_DEADLINE)
+    if not (digest := re.search(r"sha256:[0-9a-f]{64}", canonical(show_transfer(tag, reports, progress)))):
+        raise Failure("bake_failed", f"Docker did not say which digest {tag} was given.")
+    return f"{tag}@{digest[0]}"
+
+
+def _recipe(drafts: Drafts, loaded: Loaded, images: Sequence[BakedImage], output: Path) -> str:
+    """It extends the original, so that relative paths and later changes to flags carry over."""
+    serves: dict[str, object] = {
+        name: {"image": image.image, "patches": [], "labels": image.labels} for image in images for name in image.serves
+    }
+    written = [layer.nearest(("serves",)) for layer in (drafts.read(file, []) for file in drafts.layers)]
+    for name, serve in loaded.mode.serves.items():
+        if name not in serves and serve.image and any(layer.get(name, "like") for layer in written):
+            labels = {key: serve.labels.get(key) for key in images[0].labels}
+            serves[name] = {"image": serve.image, "labels": labels}  # It must not become like a baked serve.
+    document = {"extends": relative(drafts.path, output), "name": f"{loaded.mode.name[:57]}-baked", "serves": serves}
+    return "".join(f"{line}\n" for line in (_HEADER, *block(document)))

@@ -1,0 +1,193 @@
+"""`recipe pin`: tags become digests and branches become commits, in the files where they are typed."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from anvil_serving.authoring import pin_lookup
+from anvil_serving.authoring.drafts import Drafts
+from anvil_serving.authoring.pin_lookup import Identity
+from anvil_serving.authoring.pin_patches import Carried, carry_patches
+from anvil_serving.errors import Failure, InvalidInput
+from anvil_serving.progress import Progress
+from anvil_serving.recipe.launch import all_models
+from anvil_serving.recipe.load import load_recipe
+from anvil_serving.recipe.models import Model
+from anvil_serving.recipe.nodes import KeyPath, Node, dotted
+from anvil_serving.recipe.resolved import Mode
+from anvil_serving.recipe.rules import REVISION
+from anvil_serving.runtimes import hub
+from anvil_serving.runtimes.docker.daemon import Daemon
+from anvil_serving.runtimes.docker.reference import Reference, is_image_id
+from anvil_serving.values import Value
+
+Action = Literal["pin", "check", "update"]
+State = Literal["pinned", "unchanged", "updated", "moved", "unpinned"]
+
+_LAST_VARIABLE = re.compile(r"\$\{\{\s*vars\.([^{}\s]+)\s*\}\}\s*$")
+_DONE: dict[State, State] = {"unpinned": "pinned", "moved": "updated"}
+
+
+class ImagePin(Value):
+    serves: tuple[str, ...]
+    before: str
+    image: str
+    """The pin for what the name stands for now."""
+    state: State
+    identity: Identity | None = None
+    note: str | None = None
+
+
+class ModelPin(Value):
+    serve: str
+    key: str
+    id: str
+    before: str | None
+    revision: str
+    state: State
+
+
+class Pinning(Value):
+    images: tuple[ImagePin, ...]
+    models: tuple[ModelPin, ...]
+    patches: tuple[Carried, ...] = ()
+    written: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+    """What is wrong with the recipe now that it is pinned."""
+
+    @property
+    def stale(self) -> int:
+        states = [*(pin.state for pin in self.images), *(pin.state for pin in self.models)]
+        return sum(state in _DONE for state in states)
+
+    @property
+    def conflicts(self) -> int:
+        return sum(patch.verdict == "conflicts" for patch in self.patches)
+
+
+def pin_recipe(path: Path, action: Action, platform: str | None, progress: Progress) -> Pinning:
+    """Everything is looked up before anything is written."""
+    if platform and not re.fullmatch(r"[a-z0-9]+(/[a-z0-9]+){1,2}", platform := platform.strip().lower()):
+        raise InvalidInput("usage", f"{platform!r} is not a platform.", next="Write one such as linux/arm64.")
+    loaded, daemon, drafts = load_recipe(path, require_pins=False), Daemon(), Drafts(path)
+    images = tuple(_image_pins(daemon, loaded.mode, action, platform))
+    models = tuple(_model_pins(loaded.mode))
+    if action == "check":
+        return Pinning(images=images, models=models)
+    for image in (image for image in images if image.state in _DONE):
+        for serve in image.serves:
+            _write_image(drafts, serve, image)
+    for model in (model for model in models if model.state in _DONE):
+        _write_revision(drafts, model)
+    moved = {serve: image.image for image in images if image.state == "moved" for serve in image.serves}
+    patches = carry_patches(daemon, drafts, loaded, moved, progress)
+    return Pinning(
+        images=tuple(pin.model_copy(update={"state": _DONE.get(pin.state, pin.state)}) for pin in images),
+        models=tuple(pin.model_copy(update={"state": _DONE.get(pin.state, pin.state)}) for pin in models),
+        patches=patches,
+        written=tuple(drafts.save()),
+        problems=tuple(map(str, drafts.problems())),
+    )
+
+
+def _image_pins(daemon: Daemon, mode: Mode, action: Action, platform: str | None) -> Iterator[ImagePin]:
+    for name in dict.fromkeys(serve.image for serve in mode.serves.values() if serve.image):
+        serves = tuple(serve.name for serve in mode.serves.values() if serve.image == name)
+        kept = ImagePin(serves=serves, before=name, image=name, state="unchanged")
+        if is_image_id(name):
+            yield kept.model_copy(update={"note": "a local image id, which has no tag to follow"})
+            continue
+        reference = Reference.parse(name)
+        if reference.digest and (action == "pin" or not reference.tag):
+            yield _described(daemon, kept, reference, platform)
+            continue
+        tag = replace(reference, tag=reference.tag or "latest", digest=None)
+        built = None if reference.digest else pin_lookup.local_build(daemon, tag)
+        identity = built or pin_lookup.in_registry(daemon, tag, platform)
+        if reference.digest and reference.digest in (identity.index, identity.manifest):
+            yield kept.model_copy(update={"identity": identity})
+            continue
+        image = identity.digest if identity.local else f"{tag.unpinned}@{identity.digest}"
+        state: State = "moved" if reference.digest else "unpinned"
+        yield ImagePin(serves=serves, before=name, image=image, state=state, identity=identity)
+
+
+def _described(daemon: Daemon, kept: ImagePin, reference: Reference, platform: str | None) -> ImagePin:
+    """A pin that stays needs no look-up, so a failed one is only a note."""
+    try:
+        identity = pin_lookup.in_registry(daemon, reference, platform)
+    except Failure as error:
+        return kept.model_copy(update={"note": str(error)})
+    return kept.model_copy(update={"identity": identity, "note": None if reference.tag else "it has no tag to follow"})
+
+
+def _model_pins(mode: Mode) -> Iterator[ModelPin]:
+    commits: dict[tuple[str, str | None], str] = {}
+    for serve in mode.serves.values():
+        for key, model in all_models(serve).items():
+            if not model.id:
+                continue
+            pinned = re.fullmatch(REVISION, model.revision or "")
+            if (asked := (model.id, model.revision)) not in commits:
+                commits[asked] = pinned[0] if pinned else hub.commit_of(Model(id=model.id, revision=model.revision))
+            state: State = "unchanged" if pinned else "unpinned"
+            yield ModelPin(
+                serve=serve.name, key=key, id=model.id, before=model.revision, revision=commits[asked], state=state
+            )
+
+
+def _write_image(drafts: Drafts, serve: str, pin: ImagePin) -> None:
+    """Only the end of the name changes, so a placeholder in its beginning stays."""
+    node = _typed(drafts, ("serves", serve, "image"), whole=is_image_id(pin.image))
+    ending = pin.image.removeprefix(pin.before.partition("@")[0])
+    text = str(node.text)
+    if not text.endswith(ending):  # Another serve may share the place.
+        _write(drafts, node, pin.image if is_image_id(pin.image) else _with_ending(text, ending))
+
+
+def _with_ending(text: str, ending: str) -> str:
+    bare_digest = is_image_id(text)  # A variable that holds nothing else.
+    return ending.removeprefix("@") if bare_digest else re.sub(r"@sha256:\w+$", "", text) + ending
+
+
+def _write_revision(drafts: Drafts, pin: ModelPin) -> None:
+    keys = ("serves", pin.serve, *pin.key.split(".", 1))
+    tree = drafts.tree()
+    if tree.get(*keys, "revision") is None:
+        named = tree.nearest((*keys, "id"))
+        draft = drafts.draft(named.at.file)
+        draft.set((*draft.keys_to(named.key_at or named.at, of_key=True)[:-1], "revision"), pin.revision)
+    elif (node := _typed(drafts, (*keys, "revision"), whole=True)).text != pin.revision:
+        if re.fullmatch(REVISION, node.text or ""):
+            cause = f"{dotted(keys)} shares its revision with another model: give each its own"
+            raise drafts.draft(node.at.file).cannot_edit(cause)
+        _write(drafts, node, pin.revision)
+
+
+def _typed(drafts: Drafts, keys: KeyPath, *, whole: bool) -> Node:
+    """Where a value, or its end, is typed: at its key, or in the variable that it ends with."""
+    tree = drafts.tree()
+    node = tree.nearest(keys)
+    variable = _LAST_VARIABLE.search(node.text or "")
+    if variable is None or (whole and variable.start()):
+        return node
+    used = re.compile(rf"\$\{{\{{\s*vars\.{re.escape(variable[1])}\s*\}}\}}")
+    others = [at for at, text in _texts(tree, ()) if used.search(text) and text != node.text]
+    if others and keys[-1] == "image":
+        cause = f"vars.{variable[1]} would take the digest, and {dotted(others[0])} uses it too: give that its own"
+        raise drafts.draft(node.at.file).cannot_edit(cause)
+    return tree.nearest(("vars", variable[1]))
+
+
+def _texts(node: Node, keys: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    if isinstance(node.value, str):
+        yield keys, node.value
+    for key, child in enumerate(node.value) if isinstance(node.value, list) else node.entries.items():
+        yield from _texts(child, (*keys, key))
+
+
+def _write(drafts: Drafts, node: Node, text: str) -> None:
+    draft = drafts.draft(node.at.file)
+    draft.set(draft.keys_to(node.at), text)

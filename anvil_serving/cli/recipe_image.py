@@ -1,0 +1,217 @@
+"""`recipe pin`, `recipe patch` and `recipe bake`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from anvil_serving.cli.output import JsonFlag, error_document, finish, say, show_error
+from anvil_serving.errors import AnvilError, Exit, InvalidInput
+
+if TYPE_CHECKING:
+    from anvil_serving.authoring.patch import Patched
+    from anvil_serving.authoring.patch_check import PatchReport
+    from anvil_serving.authoring.pin import ImagePin, Pinning
+
+Recipe = Annotated[Path, typer.Argument(metavar="FILE", help="The recipe.")]
+Allowed = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow",
+        metavar="PATH",
+        envvar="ANVIL_SERVING_PATCH_ALLOW",
+        help="Patch only under this folder, or what matches this glob. May be repeated.",
+    ),
+]
+
+
+def pin(
+    file: Recipe,
+    check: Annotated[bool, typer.Option("--check", help="Write nothing; exit 6 if a tag has moved.")] = False,
+    update: Annotated[bool, typer.Option("--update", help="Move pins to their tags, and try each patch.")] = False,
+    platform: Annotated[str | None, typer.Option(help="Describe this platform's image, such as linux/arm64.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Turn tags into digests and branches into commits, with no pull."""
+    from anvil_serving.authoring.pin import pin_recipe
+    from anvil_serving.cli.live import live_progress
+
+    _one_of({"--check": check, "--update": update})
+    with live_progress() as progress:
+        result = pin_recipe(file, "check" if check else "update" if update else "pin", platform, progress)
+    verdict = None
+    if result.stale:
+        message = f"{result.stale} of the recipe's pins are missing, or behind their tags."
+        verdict = AnvilError("pin_stale", message, next=f"anvil-serving recipe pin {file} --update")
+    elif result.conflicts:
+        message = f"The pin has moved, and {result.conflicts} of the patches must be written again."
+        verdict = AnvilError("patch_conflict", message, next=f"anvil-serving recipe patch {file} PATH")
+    _end(as_json, result.model_dump(mode="json"), lambda: _show_pinning(result), verdict)
+
+
+def patch(
+    file: Recipe,
+    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Files in the image.")] = None,
+    diff: Annotated[Path | None, typer.Option(help="Take the change from a unified diff; - is stdin.")] = None,
+    root: Annotated[str | None, typer.Option(help="The folder in the image where the diff's paths start.")] = None,
+    extract: Annotated[Path | None, typer.Option(help="Only copy PATH, as patched so far, to this file.")] = None,
+    content: Annotated[Path | None, typer.Option("--file", help="Take PATH's new content from this file.")] = None,
+    replace: Annotated[tuple[str, str] | None, typer.Option(metavar="OLD NEW", help="Replace text in PATH.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Try every patch on the image; exit 6 if one fails.")] = False,
+    serve: Annotated[str | None, typer.Option(help="The serve, where there are several.")] = None,
+    allow: Allowed = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change files of the pinned image, in $EDITOR or from a diff, and add the patches with their hashes."""
+    from anvil_serving.authoring import patch_editor
+    from anvil_serving.authoring.patch import Patcher
+    from anvil_serving.cli.live import live_progress
+
+    paths, allow = paths or [], allow or []
+    way = _one_of({"--diff": diff, "--extract": extract, "--file": content, "--replace": replace, "--check": check})
+    _require_arguments(way, paths, root)
+    if check:
+        _check(file, serve, allow, as_json)
+    editor = None if way else patch_editor.find_editor()
+    with live_progress() as progress:
+        patcher = Patcher(file, serve, allow, progress)
+        changes = patcher.by_diff(patch_editor.read_source(diff), diff, paths, root) if diff else []
+        subjects = [] if diff else patcher.take(paths)
+    if extract:
+        copy = patch_editor.extract(subjects[0], extract)
+        then = f"Edit it, then: anvil-serving recipe patch {file} {paths[0]} --file {copy}"
+        _end(as_json, {"patches": [], "written": [str(copy)]}, lambda: say(f"Wrote {copy}. {then}"))
+    if content:
+        changes = [patcher.by_content(subjects[0], patch_editor.read_source(content))]
+    if replace:
+        changes = [patcher.by_replacement(subjects[0], *replace)]
+    result = patch_editor.edit(patcher, subjects, editor) if editor else patcher.write(changes)
+    _end(as_json, result.model_dump(mode="json"), lambda: _show_patched(result))
+
+
+def bake(
+    file: Recipe,
+    output: Annotated[Path | None, typer.Option(help="The recipe to write. Default: NAME-baked.yaml.")] = None,
+    tag: Annotated[str | None, typer.Option(help="The name of the new image.")] = None,
+    push: Annotated[bool, typer.Option("--push", help="Push it, and pin its digest in place of its id.")] = False,
+    allow: Allowed = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Build the patched image with no network, and write a recipe that is pinned to it."""
+    from anvil_serving.authoring.bake import bake_recipe
+    from anvil_serving.cli.live import live_progress
+
+    with live_progress() as progress:
+        result = bake_recipe(file, output, tag, push, allow or [], progress)
+
+    def render() -> None:
+        _show_patches(result.patches)
+        for image in result.images:
+            say(f"{'Pushed' if push else 'Built'} {image.tag} for {', '.join(image.serves)}", bold=True)
+            _show_rows({"base": image.base, "pin": image.image})
+        say(f"Wrote {result.recipe}. Next: anvil-serving mode enter {result.recipe} --preview")
+
+    _end(as_json, result.model_dump(mode="json"), render)
+
+
+def _check(file: Path, serve: str | None, allow: Sequence[str], as_json: bool) -> NoReturn:
+    from anvil_serving.authoring.patch_check import check_patches
+    from anvil_serving.cli.live import live_progress
+
+    with live_progress() as progress:
+        reports = check_patches(file, serve, allow, progress)
+    failed = sum(not report.ok for report in reports)
+    verdict = AnvilError("patch_mismatch", f"{failed} of {len(reports)} patches fail.") if failed else None
+    document = {"patches": [report.model_dump(mode="json") for report in reports]}
+    _end(as_json, document, lambda: _show_patches(reports) if reports else say("There are no patches."), verdict)
+
+
+def _one_of(options: dict[str, object]) -> str | None:
+    given = [name for name, value in options.items() if value]
+    if len(given) > 1:
+        raise InvalidInput("usage", f"{' and '.join(given)} cannot be combined.")
+    return next(iter(given), None)
+
+
+def _require_arguments(way: str | None, paths: Sequence[str], root: str | None) -> None:
+    problems = {
+        "Name a file of the image to edit, or give --diff or --check.": not way and not paths,
+        f"{way} takes exactly one PATH.": way in ("--extract", "--file", "--replace") and len(paths) != 1,
+        "--check tries every patch, and takes no PATH.": way == "--check" and paths,
+        "--root goes with --diff, in place of PATH.": root is not None and (way != "--diff" or paths),
+        "--root is a folder in the image, and starts with /.": root is not None and not root.startswith("/"),
+    }
+    if problem := next((text for text, found in problems.items() if found), None):
+        raise InvalidInput("usage", problem, next="anvil-serving recipe patch --help")
+
+
+def _end(
+    as_json: bool, document: Mapping[str, object], render: Callable[[], None], verdict: AnvilError | None = None
+) -> NoReturn:
+    if verdict is None:
+        finish(as_json, {"ok": True, **document}, render)
+
+    def render_all() -> None:
+        render()
+        show_error(verdict)
+
+    finish(as_json, {"ok": False, **document, "error": error_document(verdict)}, render_all, Exit.VERDICT)
+
+
+def _show_pinning(result: "Pinning") -> None:
+    for image in result.images:
+        _show_image(image)
+    for model in result.models:
+        say(f"{model.serve}: {model.key} {model.id} ({model.state})", bold=True)
+        _show_rows({"was": model.before if model.before != model.revision else None, "revision": model.revision})
+    for carried in result.patches:
+        colour = "red" if carried.verdict == "conflicts" else None
+        words = {"applies": "still applies", "upstream": "is already upstream", "conflicts": "conflicts"}
+        say(f"{carried.serve}: patch {carried.path} {words[carried.verdict]}: {carried.detail}", colour)
+    _show_written(result.written)
+    for problem in result.problems:
+        say(f"Still to fix: {problem}", "yellow", stderr=True)
+
+
+def _show_image(image: "ImagePin") -> None:
+    from anvil_serving.units import format_size
+
+    say(f"{', '.join(image.serves)}: {image.before.partition('@')[0]} ({image.state})", bold=True)
+    was = image.before.partition("@")[2] if image.before != image.image else None
+    _show_rows({"was": was, "pin": image.image, "note": image.note})
+    if (found := image.identity) is None:
+        return
+    about = ", ".join(filter(None, [found.platform, format_size(found.size) if found.size else None]))
+    rows = {
+        "note": "a local build, pinned by its id: no other host can pull it" if found.local else None,
+        "index": found.index or (None if found.local else "none"),
+        "manifest": found.manifest and found.manifest + (f" ({about})" if about else ""),
+        "created": found.created or "unknown",
+        "CUDA": found.cuda or "not stated",
+        "source": " at ".join(filter(None, [found.source or "not stated", found.source_revision])),
+    }
+    _show_rows(rows)
+
+
+def _show_patched(result: "Patched") -> None:
+    _show_patches(result.patches)
+    _show_written(result.written)
+
+
+def _show_patches(reports: Sequence["PatchReport"]) -> None:
+    for report in reports:
+        say(f"{report.serve}: {report.path} ({report.verdict})", None if report.ok else "red", bold=True)
+        _show_rows({"pristine": report.pristine, "patched": report.patched, "cause": report.detail})
+        for warning in report.warnings:
+            say(f"  {'warning':<10}{warning}", "yellow")
+
+
+def _show_rows(rows: Mapping[str, str | None]) -> None:
+    for label, text in rows.items():
+        if text:
+            say(f"  {label:<10}{' '.join(text.split())}")
+
+
+def _show_written(files: Sequence[str]) -> None:
+    say(f"Wrote {', '.join(files)}." if files else "Nothing was written.")
