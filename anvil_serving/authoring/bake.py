@@ -147,6 +147,7 @@ def _build(daemon: Daemon, base: Image, files: Sequence[File], labels: dict[str,
             f"build {tag}",
             lambda api: api.build(fileobj=context, custom_context=True, tag=tag, labels=labels, **options),
             _BUILD_DEADLINE,
+            registry=False,
         )
     )
     if (image := Images(daemon, Home.locate()).named(tag)) is None:

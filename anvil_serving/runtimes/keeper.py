@@ -11,6 +11,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -28,6 +29,8 @@ INSTANCE_VARIABLE = "ANVIL_SERVING_INSTANCE"
 KILL_DEADLINE = 30.0
 
 _STOPPING = {signal.SIGTERM, signal.SIGINT}
+# A shell drops a name like `a.b`, and macOS hides the linker's variables from its own shell.
+_PASSES_THE_SHELL = re.compile(("(?!(DY)?LD_)" if sys.platform == "darwin" else "") + "[A-Za-z_][A-Za-z0-9_]*")
 _SCRIPT = """\
 read -r recorded || exit 0
 (unset PWD OLDPWD; exec {command}) </dev/null
@@ -161,8 +164,8 @@ class Keeper:
 
 
 def _past_the_shell(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """Quoted words and variables. A shell drops a variable with a name like `a.b`, so that travels under another."""
-    odd = [name for name in environment if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]
+    """Quoted words, and variables. Those that a shell would drop travel under other names."""
+    odd = [name for name in environment if not _PASSES_THE_SHELL.fullmatch(name)]
     aliases = {name: f"ANVIL_SERVING_CARRIED_{number}" for number, name in enumerate(odd)}
     words = [shlex.quote(word) for word in argv]
     if aliases:

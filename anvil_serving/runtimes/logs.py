@@ -11,6 +11,8 @@ from pathlib import Path
 from anvil_serving.errors import Refused
 from anvil_serving.home import Home
 from anvil_serving.recipe.resolved import ResolvedServe
+from anvil_serving.recipe.scalars import Secret
+from anvil_serving.recipe.secrets import resolve
 from anvil_serving.runtimes.disk import on_disk
 
 _BLOCK = 1 << 16
@@ -26,6 +28,9 @@ class Blanker:
 
     def text(self, content: bytes) -> str:
         return self._blank(content).decode(errors="replace")
+
+    def blank(self, text: str) -> str:
+        return self.text(text.encode(errors="replace"))
 
     def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         held = bytearray()
@@ -43,15 +48,12 @@ class Blanker:
         return content
 
 
-def api_key_of(serve: ResolvedServe) -> list[str]:
-    """The serve's own key, if it can be found now. Engines print it among their arguments."""
-    if serve.api_key is None:
-        return []
-    from anvil_serving.recipe.secrets import resolve
-
-    with suppress(Refused):
-        return [resolve(serve.api_key) or ""]
-    return []
+def secrets_of(serve: ResolvedServe) -> Iterator[str]:
+    """Those that can be found now. Engines print their own API key among their arguments."""
+    for secret in (serve.api_key, *serve.environment.values()):
+        if isinstance(secret, Secret):
+            with suppress(Refused):
+                yield resolve(secret) or ""
 
 
 def blocks(path: Path) -> Iterator[bytes]:

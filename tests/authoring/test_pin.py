@@ -54,7 +54,8 @@ def test_a_mutable_tag_becomes_its_index_with_manifest_time_cuda_and_source_show
     other = docker.push({"/arch": b"other"}, "multi:other", keep=False)
     index = put_index(docker, "multi", "v1", {"s390x": other, registry.this_platform().split("/")[1]: here})
     before = (
-        f"\ufeff# The café's engine\nversion:   1\nname: m\n\nserves:\n    a:\n        image: '{docker.registry}/multi:v1'"
+        "\ufeff# The café's engine\nversion:   1\nname: m\n\nserves:\n    a:\n"
+        f"        image: '{docker.registry}/multi:v1'"
         "   # a tag\n        model: { id: org/model, revision: main }\n        models:\n            draft:\n"
         "                id: org/model\n        command: serve ${{ model.path }} ${{ models.draft.path }}\n"
     )

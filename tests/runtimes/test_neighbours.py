@@ -5,6 +5,9 @@ import subprocess
 import pytest
 
 from anvil_serving.errors import Failure
+from anvil_serving.recipe.launch import Rendered
+from anvil_serving.runtimes.docker import arguments
+from anvil_serving.runtimes.docker.container import Container
 from anvil_serving.values import sha256
 from tests.rigs.instances import answers
 from tests.rigs.pacer import free_port
@@ -14,8 +17,8 @@ from tests.rigs.parts import need
 @pytest.fixture
 def by_hand(docker, engine):
     def run(*options, command):
-        arguments = [need("docker"), "run", "--detach", *options, engine.pacer_image, *command.split()]
-        started = subprocess.check_output(arguments, text=True).strip()
+        words = [need("docker"), "run", "--detach", *options, engine.pacer_image, *command.split()]
+        started = subprocess.check_output(words, text=True).strip()
         return next(neighbour for neighbour in docker.neighbourhood.neighbours([]) if neighbour.id == started)
 
     return run
@@ -88,8 +91,8 @@ def test_a_container_matches_only_the_recipe_that_describes_it(docker, engine, b
         assert "hunter22" not in repr(checks)
         return checks
 
-    def differing(*arguments, **changed):
-        return [check.name.partition(": ")[2] for check in compared(*arguments, **changed) if not check.ok]
+    def differing(*chosen, **changed):
+        return [check.name.partition(": ")[2] for check in compared(*chosen, **changed) if not check.ok]
 
     assert differing() == []
     assert "--cap-drop" in compared()[-1].detail and "bind is 0.0.0.0" in compared()[-1].detail
@@ -125,3 +128,27 @@ def test_an_adopted_container_that_vanishes_on_stop_leaves_its_log_and_comes_bac
     assert answers(instance.url)
     docker.runtime.remove(instance)
     assert engine.containers() == []
+
+
+FLAG = ["serve", "--api-key", "hunter22", "--slots", "2"]
+
+
+@pytest.mark.parametrize(
+    ("running", "written", "same"),
+    [
+        (FLAG, ["serve", "--slots=2"], True),
+        (FLAG, ["sh", "-c", 'exec "$@" --api-key "${KEY}"', "sh", "serve", "--slots", "2"], True),
+        (["sh", "-c", "serve --api-key hunter22"], ["sh", "-c", "serve --api-key ${KEY}"], True),
+        (["sh", "-c", "serve --api-key 'hunter22'"], ["sh", "-c", "serve --api-key ''\"${KEY}\"''"], True),
+        (["sh", "-c", "serve --api-key hunter22 -x"], ["sh", "-c", "serve --api-key ${KEY}"], False),
+        (FLAG, ["serve"], False),
+        (["serve", "--api-key", "another"], ["serve"], False),
+    ],
+)
+def test_a_secret_that_the_recipe_moves_from_an_argument_to_a_variable_is_no_difference(running, written, same):
+    container = Container(None, "id", "name", "image", {}, {"Cmd": running}, {}, [], {})
+    moved = arguments.moved_secrets(container, {"KEY": "hunter22"})
+    sides = arguments.both_sides(container, Rendered(tuple(written), None, {}, (), None), {}, moved)
+    assert (sides[0] == sides[1]) == same
+    assert "hunter22" not in "".join(arguments.shown(flag) for side in sides for flag in side)
+    assert arguments.secrets_in(container) in (["hunter22"], ["another"])

@@ -7,22 +7,20 @@ can say or does not change how it runs, is a warning.
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from anvil_serving.recipe.launch import Rendered
 from anvil_serving.runtimes.disk import on_disk
-from anvil_serving.runtimes.docker import gpus, patches, spec
+from anvil_serving.runtimes.docker import arguments, gpus, patches, spec
 from anvil_serving.runtimes.docker.container import Container, variables
 from anvil_serving.runtimes.docker.daemon import Json
 from anvil_serving.runtimes.docker.files import Files, under
 from anvil_serving.runtimes.docker.reference import shorten
 from anvil_serving.runtimes.docker.site import Site
+from anvil_serving.runtimes.logs import Blanker
 from anvil_serving.runtimes.protocol import Instance, Neighbour
 from anvil_serving.values import Check
-
-_SECRET_FLAG = re.compile(r"key|token\b|secret|password", re.IGNORECASE)
 
 
 def _unless(*defaults: object) -> Callable[[Any], object]:
@@ -69,19 +67,23 @@ def compare(
     launch = spec.launch_of(instance, _weight_paths(container, instance))
     with on_disk(f"read the settings of {instance.name}"):
         settings = list(_settings(container, instance, launch, defaults))
+    moved = arguments.moved_secrets(container, secrets)
+    environment = variables(defaults) | launch.environment | {k: v for k, v in secrets.items() if k not in moved}
     differences = {
         "image": _image(site, container, instance),
-        "command": _command(container, launch, defaults),
-        "environment": _environment(container, variables(defaults) | launch.environment | dict(secrets)),
+        "command": _command(container, launch, defaults, moved),
+        "environment": _environment(container, environment),
         "mounts": _mounts(container, instance, launch, defaults),
         "patches": patches.unpatched(Files(container), instance.serve.patches),
         "gpus": _gpus(neighbour, instance),
         "network": _network(container, neighbour, instance),
         "settings": settings,
     }
+    blanker = Blanker([*secrets.values(), *arguments.secrets_in(container)])
+    details = {about: blanker.blank("; ".join(found)) for about, found in differences.items()}
     checks = [
-        Check(name=f"{container.name}: {about}", ok=not found, detail="; ".join(found) or "as in the recipe")
-        for about, found in ((about, list(found)) for about, found in differences.items())
+        Check(name=f"{container.name}: {about}", ok=not detail, detail=detail or "as in the recipe")
+        for about, detail in details.items()
     ]
     if lost := "; ".join(_lost(container, instance)):
         checks.append(Check(name=f"{container.name}: way back", ok=True, detail=lost, warning=True))
@@ -106,36 +108,15 @@ def _image(site: Site, container: Container, instance: Instance) -> Iterator[str
         yield shorten(f"it runs {container.config['Image']} ({container.image}), not {instance.serve.image}")
 
 
-def _command(container: Container, launch: Rendered, defaults: Json) -> Iterator[str]:
-    if launch.entrypoint is None:
-        written = [*(defaults.get("Entrypoint") or ()), *(launch.argv or defaults.get("Cmd") or ())]
-    else:
-        written = [*launch.entrypoint, *launch.argv]
-    running = [*filter(None, container.config.get("Entrypoint") or ()), *(container.config.get("Cmd") or ())]
-    ran, wrote = _by_flag(running), _by_flag(written)
-    if ran != wrote:
-        yield from _one_sided(map(_shown, ran), map(_shown, wrote))
-        if sorted(map(_shown, ran)) == sorted(map(_shown, wrote)):
-            yield "a script, a secret or the order of the arguments differs"
-
-
-def _by_flag(words: Sequence[str]) -> list[tuple[str, ...]]:
-    """The program, then each flag with its values, by name: neither order nor `--a=b` for `--a b` is a difference."""
-    split = [part for word in words for part in (word.split("=", 1) if re.match(r"--?[\w.-]+=", word) else [word])]
-    starts = [at for at, word in enumerate(split) if at and re.match(r"--?[A-Za-z]", word)]
-    groups = [tuple(split[start:end]) for start, end in pairwise([0, *starts, len(split)])]
-    return groups[:1] + sorted(groups[1:], key=lambda group: group[0])
-
-
-def _shown(group: Sequence[str]) -> str:
-    """The container's own arguments may hold a secret that no recipe has named."""
-    if group and _SECRET_FLAG.search(group[0]):
-        return f"`{group[0]} ...`"
-    return "`" + " ".join("..." if _SECRET_FLAG.search(word) else word for word in group) + "`"
+def _command(container: Container, launch: Rendered, defaults: Json, moved: Mapping[str, str]) -> Iterator[str]:
+    running, written = arguments.both_sides(container, launch, defaults, moved)
+    if running != written:
+        shown = [[arguments.shown(flag) for flag in side] for side in (running, written)]
+        yield from list(_one_sided(*shown)) or ["a script, a secret or the order of the arguments differs"]
 
 
 def _environment(container: Container, written: Mapping[str, str]) -> Iterator[str]:
-    """By name alone, for the same reason."""
+    """By name alone: a value may be a secret that no recipe has named."""
     running = container.environment
     names = [[name for name in side if name != gpus.VISIBLE] for side in (running, written)]
     yield from _one_sided(*names)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from anvil_serving.errors import Stuck
@@ -118,10 +119,22 @@ class Container:
     def pids(self) -> tuple[int, ...]:
         if not self.state["Pid"]:
             return ()
+        if pids := self._pids_in_cgroup():
+            return pids
         with suppress(Rejected):  # It has just ended, or the daemon's host has no `ps`.
             top = self.daemon.call(f"list the processes of {self.name}", lambda api: api.top(self.id, "-e -o pid"))
             return tuple(int(row[0]) for row in top["Processes"] or ())
         return (self.state["Pid"],)
+
+    def _pids_in_cgroup(self) -> tuple[int, ...]:
+        """Far quicker than the daemon's `ps`. A cgroup with the container's id shows that the pid is this host's."""
+        with suppress(OSError):
+            for line in Path(f"/proc/{self.state['Pid']}/cgroup").read_text().splitlines():
+                _, controller, path = line.split(":", 2)
+                if self.id in path and controller in ("", "pids"):
+                    lists = Path("/sys/fs/cgroup", controller, path.lstrip("/")).rglob("cgroup.procs")
+                    return tuple(int(pid) for procs in lists for pid in procs.read_text().split())
+        return ()
 
     def busy_seconds(self) -> float:
         def read(api: "APIClient") -> Json:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anvil_serving.deadline import Overdue, paced, within
-from anvil_serving.errors import AnvilError, Failure, InfrastructureFailure
+from anvil_serving.errors import Failure, InfrastructureFailure
 from anvil_serving.runtimes.docker.endpoint import Endpoint, find_endpoint
 from anvil_serving.units import format_duration
 
@@ -24,7 +24,8 @@ SLOW = 180.0
 """For calls that wait for its disk, or for a GPU's driver."""
 
 # The first pattern that matches the daemon's words names the failure.
-_KNOWN: tuple[tuple[str, type[Failure], str, str | None], ...] = (
+Known = tuple[tuple[str, type[Failure], str, str | None], ...]
+_KNOWN: Known = (
     (r"no space left on device|disk quota exceeded", InfrastructureFailure, "disk_failed", "docker system df"),
     (
         r"could not select device driver|unresolvable CDI devices|CDI device injection failed|"
@@ -37,27 +38,21 @@ _KNOWN: tuple[tuple[str, type[Failure], str, str | None], ...] = (
     (r"nvidia-container-(cli|runtime)|nvidia-cdi-hook", InfrastructureFailure, "nvidia_runtime_failed", "nvidia-smi"),
     (r"port is already allocated|address already in use", Failure, "port_in_use", None),
     (r"executable file not found|exec: .*(no such file|permission denied|is a directory)", Failure, "cannot_run", None),
+    (r"containerd.*(unavailable|connect)|transport is closing", InfrastructureFailure, "docker_failed", None),
+)
+_KNOWN_IN_TRANSFERS: Known = (
+    *_KNOWN[:1],
     (r"no matching manifest|cannot be used on this platform", Failure, "wrong_platform", None),
     (
-        r"unauthorized|access denied|denied: |no basic auth credentials|authentication required",
+        r"unauthorized|access denied|(?<!permission )denied: |no basic auth credentials|authentication required",
         Failure,
         "registry_denied",
         "Check the image's name, or `docker login` to its registry.",
     ),
     (r"manifest unknown|manifest for .* not found|failed to resolve .*not found", Failure, "image_not_found", None),
-    (
-        r'Get "?http|Head "?http|dial tcp|toomanyrequests|unexpected HTTP status|unexpected EOF|connection reset',
-        InfrastructureFailure,
-        "registry_failed",
-        None,
-    ),
-    (
-        r"containerd.*(unavailable|connect)|transport is closing|shutting down",
-        InfrastructureFailure,
-        "docker_failed",
-        None,
-    ),
+    (r"", InfrastructureFailure, "registry_failed", None),
 )
+_ABSENT = ("No such ", "Could not find the file")
 
 
 class Unreachable(InfrastructureFailure):
@@ -94,16 +89,21 @@ class Daemon:
                 raise
         return None
 
-    def stream(self, doing: str, work: Callable[["APIClient"], Iterable[T]], stall: float) -> Iterator[T]:
-        with self._translated(doing, stall):
+    def stream(
+        self, doing: str, work: Callable[["APIClient"], Iterable[T]], stall: float, known: Known = _KNOWN
+    ) -> Iterator[T]:
+        with self._translated(doing, stall, known):
             api = self._api
             yield from paced(stall, lambda: work(api))
 
-    def follow(self, doing: str, work: Callable[["APIClient"], Iterable[Json]], stall: float) -> Iterator[Json]:
+    def follow(
+        self, doing: str, work: Callable[["APIClient"], Iterable[Json]], stall: float, *, registry: bool = True
+    ) -> Iterator[Json]:
         """The reports of a pull, a push or a build, whose failure comes inside a 200."""
-        for report in self.stream(doing, work, stall):
+        known = _KNOWN_IN_TRANSFERS if registry else _KNOWN
+        for report in self.stream(doing, work, stall, known):
             if said := report.get("error") or report.get("errorDetail", {}).get("message"):
-                raise _explained(doing, said) or InfrastructureFailure("docker_failed", _could_not(doing), cause=said)
+                raise _explained(doing, said, known)
             yield report
 
     def reconnect(self) -> None:
@@ -122,22 +122,21 @@ class Daemon:
         return api
 
     @contextmanager
-    def _translated(self, doing: str, deadline: float) -> Iterator[None]:
-        from docker.errors import APIError
+    def _translated(self, doing: str, deadline: float, known: Known = _KNOWN) -> Iterator[None]:
+        from http.client import HTTPException
+        from tarfile import TarError
+
+        from docker.errors import APIError, DockerException, StreamParseError
+        from urllib3.exceptions import HTTPError
 
         try:
             yield
-        except AnvilError:
-            raise
         except Overdue:
             cause = f"Docker at {self.endpoint.host} gave no answer in {format_duration(deadline)}."
             raise Unanswered("docker_timeout", _could_not(doing), cause=cause) from None
         except APIError as error:
-            said = str(error.explanation or error)
-            rejected = Rejected("docker_rejected", _could_not(doing), cause=said)
-            rejected.status = error.status_code
-            raise (None if said.startswith(_ABSENT) else _explained(doing, said)) or rejected from error
-        except Exception as error:
+            raise _explained(doing, str(error.explanation or error), known, error.status_code) from error
+        except (OSError, ValueError, DockerException, StreamParseError, HTTPError, HTTPException, TarError) as error:
             raise self._unreachable(doing, error) from error
 
     def _unreachable(self, doing: str, error: Exception) -> Failure:
@@ -146,7 +145,7 @@ class Daemon:
         while (deeper := root.__cause__ or root.__context__) and not getattr(root, "errno", None):
             root = deeper
         said = getattr(root, "strerror", None) or str(root)
-        if type(error).__name__ == "DockerException" and str(error).startswith("Credentials store error"):
+        if str(error).startswith("Credentials store error"):
             return Failure("registry_credentials", _could_not(doing), cause=str(error))
         denied = isinstance(root, PermissionError)
         return Unreachable(
@@ -155,9 +154,6 @@ class Daemon:
             cause=f"Docker at {self.endpoint.host} cannot be reached: {said}.",
             next="Join the docker group, and log in again." if denied else "Start Docker, or set DOCKER_HOST.",
         )
-
-
-_ABSENT = ("No such ", "Could not find the file")
 
 
 def request(api: "APIClient", method: str, path: str, /, **parameters: object) -> "Response":
@@ -176,12 +172,14 @@ def _could_not(doing: str) -> str:
     return f"Could not {doing}."
 
 
-def _explained(doing: str, said: str) -> Failure | None:
-    for pattern, kind, code, advice in _KNOWN:
+def _explained(doing: str, said: str, known: Known, status: int | None = None) -> Failure:
+    for pattern, kind, code, advice in () if said.startswith(_ABSENT) else known:
         if re.search(pattern, said, re.IGNORECASE):
             cause = f"No NVIDIA runtime: {said}" if code == "no_nvidia_runtime" else said
             return kind(code, _could_not(doing), cause=cause, next=advice)
-    return None
+    rejected = Rejected("docker_rejected", _could_not(doing), cause=said)
+    rejected.status = status
+    return rejected
 
 
 def _tls(endpoint: Endpoint) -> Any:
