@@ -4,8 +4,8 @@ import codecs
 import difflib
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,7 +74,9 @@ class Patcher:
         return Change(subject, content)
 
     def by_replacement(self, subject: Subject, old: str, new: str) -> Change:
-        if not old or not (count := (subject.current or b"").count(old.encode(errors="surrogateescape"))):
+        if re.search("[\ud800-\udfff]", old + new):
+            raise InvalidInput("usage", "--replace takes UTF-8 text.", next="Use --extract, then --file.")
+        if not old or not (count := (subject.current or b"").count(old.encode())):
             raise InvalidInput("patch_conflict", f"{subject.path} does not have the text {old!r}.")
         replacement = Replacement(old=old, new=new, count=count)
         content = (subject.current or b"").replace(old.encode(), new.encode())
@@ -119,10 +121,8 @@ class Patcher:
         self._drafts.set_patches(self._drafts.path, self._serve.name, list(entries.values()))
         return Patched(patches=tuple(reports), written=tuple(self._drafts.save(valid=True)))
 
-    @contextmanager
-    def _bench(self) -> Iterator[Workbench]:
-        with workbench(Daemon(), self._serve, self._progress) as bench:
-            yield bench
+    def _bench(self) -> AbstractContextManager[Workbench]:
+        return workbench(Daemon(), self._serve, self._progress)
 
     def _subject(self, bench: Workbench, path: str) -> Subject:
         real = bench.files.resolve(path)

@@ -17,9 +17,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from anvil_serving.errors import Failure, Stuck
+from anvil_serving.errors import Stuck
 from anvil_serving.home import HOME_VARIABLE, Home
 from anvil_serving.runtimes import tree
+from anvil_serving.runtimes.disk import read_record
 from anvil_serving.runtimes.protocol import Status
 from anvil_serving.units import format_duration
 from anvil_serving.waiting import wait_for
@@ -149,17 +150,11 @@ class Keeper:
 
     def _read(self) -> Record | None:
         try:
-            fields = json.loads(self._record.read_bytes())
+            fields = read_record(self._record, FORMAT)
         except FileNotFoundError:
             return None
         except ValueError:
             return Record(0, 0, "lost in a power cut")
-        if fields["version"] > FORMAT:
-            raise Failure(
-                "newer_format",
-                f"{self._record} has format {fields['version']}, and this anvil-serving reads up to {FORMAT}.",
-                next="Upgrade anvil-serving.",
-            )
         return Record(fields["pid"], fields["born"], fields["boot"])
 
 

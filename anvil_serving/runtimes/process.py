@@ -36,6 +36,8 @@ class ProcessRuntime:
     def prove(self, instance: Instance, *, offline: bool) -> Sequence[Check]:
         launch = _render(instance)
         directory = self._directory(instance, launch)
+        if not offline and not directory.exists() and any(map(directory.is_relative_to, instance.weights.values())):
+            return ()  # It runs among weights that are yet to be fetched. `create` looks again.
         checks = [_find_program(instance, launch, directory)]
         if launch.working_dir and not directory.is_dir():
             checks.append(Check(name=f"{instance.name}: working_dir", ok=False, detail=f"{directory} is not a folder"))

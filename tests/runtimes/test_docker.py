@@ -39,7 +39,7 @@ def test_a_container_serves_on_loopback_and_each_step_can_be_repeated(docker, en
     for step in ("stop", "stop", "remove", "remove", "stop"):
         getattr(docker.reopen(), step)(instance)
     assert engine.containers() == []
-    assert list((docker.home.path / "docker" / "instances").iterdir()) == []
+    assert list((docker.home.path / "docker").iterdir()) == []
 
 
 def test_on_the_hosts_network_the_engine_is_told_the_bind_address(docker, engine):
@@ -185,7 +185,7 @@ def test_a_container_replaced_by_hand_is_drift_and_is_created_again(docker, engi
 def test_a_container_that_was_left_half_made_is_never_started(docker):
     instance = docker.instance()
     docker.runtime.create(instance, {})
-    (docker.home.path / "docker" / "instances" / instance.id / "record.json").unlink()
+    (docker.home.path / "docker" / instance.id / "record.json").unlink()
     with pytest.raises(Failure, match="not the container that was created"):
         docker.runtime.start(instance, {})
 
@@ -246,8 +246,8 @@ def test_a_stop_that_never_returns_is_stuck(docker, monkeypatch):
 
 def test_a_version_1_record_opens_and_a_newer_one_is_refused(tmp_path):
     site, sample = Site(Home(tmp_path), {}.get), (Path(__file__).parent / "samples" / "container-v1.json").read_text()
-    (site.folder() / "old.json").write_text(sample)
-    (site.folder() / "new.json").write_text(sample.replace('"version": 1', '"version": 2'))
-    assert site.read("old.json")["container"].startswith("5d2f1c8e")
+    (site.folder("old") / "record.json").write_text(sample)
+    (site.folder("new") / "record.json").write_text(sample.replace('"version": 1', '"version": 2'))
+    assert site.created("old").startswith("5d2f1c8e")
     with pytest.raises(Failure, match="has format 2"):
-        site.read("new.json")
+        site.created("new")

@@ -16,11 +16,11 @@ from anvil_serving.runtimes.docker.images import Image
 from anvil_serving.runtimes.docker.mounts import weight_mounts, with_link_targets
 from anvil_serving.runtimes.docker.site import HOME_LABEL, SECRETS_LABEL, Site
 from anvil_serving.runtimes.protocol import Instance
-from anvil_serving.values import Check, canonical, sha256
+from anvil_serving.values import Check
 
-GPU_FAILURES = ("no_nvidia_runtime", "nvidia_runtime_failed", "driver_too_old")
-PROVEN_GPUS = "gpus"
 NO_PROGRAM = "/anvil/nothing-to-run"
+
+_GPU_FAILURES = ("no_nvidia_runtime", "nvidia_runtime_failed", "driver_too_old")
 
 
 def create(site: Site, instance: Instance, secrets: Mapping[str, str]) -> list[Check]:
@@ -117,7 +117,7 @@ def _labels(site: Site, instance: Instance) -> dict[str, str]:
 
 def _mounts_for(site: Site, instance: Instance, mount: Mount) -> list[Mount]:
     if digest := carried_digest(instance.serve, mount):
-        copy = site.folder("instances", instance.id, digest.partition(":")[2][:16]) / Path(str(mount.source)).name
+        copy = site.folder(instance.id, digest.partition(":")[2][:16]) / Path(str(mount.source)).name
         # Any user in the container may read it, and run it if it is a launcher. The home keeps others out.
         write_atomically(copy, site.blob(digest), 0o755)
         return [mount.model_copy(update={"source": str(copy)})]
@@ -133,17 +133,16 @@ def _connect(container: Container, network: str, aliases: Sequence[str]) -> None
 
 
 def _gpu_request(site: Site, instance: Instance, image: Image) -> Json:
-    """The kind of request that this host takes. It is remembered, since a way back creates during the outage."""
-    name = f"{PROVEN_GPUS}/{sha256(canonical([image.id, instance.gpus]).encode())[-16:]}.json"
-    if known := site.read(name):
-        return dict(known["request"])
+    """The kind of request that this host takes. It is tried once in a command: an undo creates during the outage."""
+    requests = gpus.requests_for(instance.gpus, site.daemon.call("describe Docker", lambda api: api.info()))
+    if proven := [request for request in requests if request["Driver"] in site.proven_drivers]:
+        return proven[0]
     failures = []
-    for request in gpus.requests_for(instance.gpus, site.daemon.call("describe Docker", lambda api: api.info())):
-        if failure := _refusal(site, instance, image, request):
-            failures.append(failure)
-            continue
-        site.write(name, {"request": request})
-        return request
+    for request in requests:
+        if (failure := _refusal(site, instance, image, request)) is None:
+            site.proven_drivers.add(request["Driver"])
+            return request
+        failures.append(failure)
     raise failures[0]
 
 
@@ -163,7 +162,7 @@ def _refusal(site: Site, instance: Instance, image: Image, request: Json) -> Fai
     try:
         trial.start()
     except Failure as failure:
-        if failure.code in GPU_FAILURES:
+        if failure.code in _GPU_FAILURES:
             failure.message = f"Docker cannot give {instance.name} its GPUs."
             return failure
         if not (failure.code == "cannot_run" or isinstance(failure, Rejected)):

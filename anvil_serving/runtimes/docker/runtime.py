@@ -57,13 +57,8 @@ class DockerRuntime:
             why = "it is not the container that was created for it" if container else "its container is gone"
             raise Failure("instance_absent", f"{instance.id} cannot be started: {why}.")
         container.set_restart("no")
-        try:
-            with _blanked(secrets):
-                container.start()
-        except Failure as failure:
-            if failure.code in creation.GPU_FAILURES:
-                self._site.forget(creation.PROVEN_GPUS)
-            raise
+        with _blanked(secrets):
+            container.start()
         self._starting.add(instance.id)
 
     def status(self, instance: Instance) -> Status:
@@ -113,7 +108,7 @@ class DockerRuntime:
     def discard(self, instance_id: str) -> None:
         if container := self._site.named(instance_id):
             self._retire(container, instance_id, None)
-        self._site.forget(f"instances/{instance_id}")
+        self._site.forget(instance_id)
 
     def drift(self, instance: Instance) -> Sequence[str]:
         container = self._site.find(instance)
@@ -149,7 +144,7 @@ class DockerRuntime:
     def _remove(self, instance: Instance, container: Container | None) -> None:
         if container:
             self._retire(container, instance.id, instance.serve)
-        self._site.forget(f"instances/{instance.id}")
+        self._site.forget(instance.id)
 
     def _retire(self, container: Container, instance_id: str, serve: ResolvedServe | None) -> None:
         with _or_stuck(instance_id):

@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from anvil_serving.errors import Failure
 from anvil_serving.home import Home, write_atomically
-from anvil_serving.runtimes.disk import on_disk
+from anvil_serving.runtimes.disk import on_disk, read_record
 from anvil_serving.runtimes.docker.container import Container
-from anvil_serving.runtimes.docker.daemon import Daemon, Json
+from anvil_serving.runtimes.docker.daemon import Daemon
 from anvil_serving.runtimes.docker.images import Images
 from anvil_serving.runtimes.protocol import Instance
 
@@ -19,12 +18,16 @@ FORMAT = 1
 HOME_LABEL = "anvil-serving.home"
 SECRETS_LABEL = "anvil-serving.secret-names"
 
+_RECORD = "record.json"
+
 
 @dataclass(frozen=True)
 class Site:
     home: Home
     blob: Callable[[str], bytes]
     daemon: Daemon = field(default_factory=Daemon)
+    proven_drivers: set[str] = field(default_factory=set)
+    """The kinds of GPU request that the daemon has been seen to take."""
 
     @property
     def images(self) -> Images:
@@ -52,27 +55,20 @@ class Site:
 
     def note_created(self, instance_id: str, container_id: str) -> None:
         """The last act of creating. A container that has no such note is half made, or somebody else's work."""
-        self.write(f"instances/{instance_id}/record.json", {"container": container_id})
+        with on_disk(f"record {instance_id}"):
+            record = {"version": FORMAT, "container": container_id}
+            write_atomically(self.folder(instance_id) / _RECORD, json.dumps(record).encode())
 
     def is_as_created(self, instance: Instance, container: Container) -> bool:
-        record = self.read(f"instances/{instance.id}/record.json")
-        return container.id in (instance.adopted, record and record["container"])
+        return container.id == instance.adopted or container.id == self.created(instance.id)
 
-    def forget(self, name: str) -> None:
-        with on_disk(f"remove {name} from the home"), suppress(FileNotFoundError):
-            shutil.rmtree(self.home.path / "docker" / name)
-
-    def write(self, name: str, fields: Json) -> None:
-        *folders, file = name.split("/")
-        with on_disk(f"write {name} in the home"):
-            write_atomically(self.folder(*folders) / file, json.dumps({"version": FORMAT, **fields}).encode())
-
-    def read(self, name: str) -> Json | None:
-        path = self.home.path / "docker" / name
-        with on_disk(f"read {path}"), suppress(FileNotFoundError, ValueError):
-            fields: Json = json.loads(path.read_bytes())
-            if fields["version"] > FORMAT:
-                message = f"{path} has format {fields['version']}, and this anvil-serving reads up to {FORMAT}."
-                raise Failure("newer_format", message, next="Upgrade anvil-serving.")
-            return fields
+    def created(self, instance_id: str) -> str | None:
+        """The id of the container that was created for an instance."""
+        path = self.home.path / "docker" / instance_id / _RECORD
+        with on_disk(f"read the record of {instance_id}"), suppress(FileNotFoundError, ValueError):
+            return str(read_record(path, FORMAT)["container"])
         return None
+
+    def forget(self, instance_id: str) -> None:
+        with on_disk(f"remove the files of {instance_id}"), suppress(FileNotFoundError):
+            shutil.rmtree(self.home.path / "docker" / instance_id)
