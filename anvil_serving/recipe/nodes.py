@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,8 +120,8 @@ def dotted(path: KeyPath) -> str:
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """The end of a message about a name that does not exist."""
-    names = {name.lower(): name for name in known}
-    if close := get_close_matches(typed.strip().lower(), names, n=1):
+    names = {name.lower(): name for name in islice(known, 100)}
+    if close := get_close_matches(typed.strip().lower()[:100], names, n=1):
         return f"did you mean `{names[close[0]]}`?"
     return f"choose from {', '.join(names.values())}" if names else "there is none to choose from"
 
@@ -140,7 +141,8 @@ class Problem:
 
     @property
     def detail(self) -> str:
-        return f"{dotted(self.path)}: {self.message}" if self.path else self.message
+        text = f"{dotted(self.path)}: {self.message}" if self.path else self.message
+        return text if len(text) <= 1000 else f"{text[:500]} … {text[-500:]}"
 
     def __str__(self) -> str:
         return f"{shown(self.at.file)}:{self.at.line}:{self.at.column}: {self.detail}"

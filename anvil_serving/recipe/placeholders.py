@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anvil_serving.recipe.compose import split_words
+from anvil_serving.recipe.explaining import MAX_ERRORS
 from anvil_serving.recipe.launch import placeholder
 from anvil_serving.recipe.nodes import InvalidDocument, KeyPath, Node, Problem, suggestion
 from anvil_serving.recipe.parsing import MAX_TEXT
@@ -80,6 +81,7 @@ def _model_names(serve: Node) -> tuple[dict[str, Node], dict[str, Node]]:
 class _Filler:
     problems: list[Problem]
     grown: int = 0
+    unknown: int = 0
 
     def tree(self, node: Node, path: KeyPath, names: Mapping[str, Node]) -> Node:
         if isinstance(node.value, list):
@@ -102,11 +104,17 @@ class _Filler:
         plain = variable is not None and variable.plain and not as_text
         return Node(self._text(node, path, names), node.at, plain, node.key_at)
 
+    def _report(self, problem: Problem) -> None:
+        self.problems.append(problem)
+        self.unknown += 1
+        if self.unknown == MAX_ERRORS:
+            raise InvalidDocument(problem.at.file, [problem])
+
     def _text(self, node: Node, path: KeyPath, names: Mapping[str, Node], *, in_variable: bool = False) -> str:
         def replace(match: re.Match[str]) -> str:
             name = (match[1] or "").strip()
             if name not in names or (in_variable and name.startswith("vars.")):
-                self.problems.append(Problem(node.at, path, _unknown(match[1] and name, names)))
+                self._report(Problem(node.at, path, _unknown(match[1] and name, names)))
                 return match[0]
             value = names[name]
             text = self._text(value, path, names, in_variable=True) if name.startswith("vars.") else str(value.value)

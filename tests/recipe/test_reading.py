@@ -116,6 +116,12 @@ def test_a_file_past_a_limit_is_refused_with_the_limit(tmp_path, text, limit):
     assert limit in only_error(write(tmp_path, "r.yaml", text.encode())).message
 
 
+def test_a_flood_of_mistakes_is_cut_short(tmp_path):
+    unknown = ", ".join(f"'${{{{ vars.x{n} }}}}'" for n in range(5000))
+    assert len(examine(recipe(tmp_path, f"command: [{unknown}]")).problems) == 200
+    assert len(only_error(recipe(tmp_path, f"? {'k' * 100_000}\n: 1")).detail) < 1100
+
+
 def test_extends_may_be_sixteen_deep_and_no_deeper(tmp_path):
     recipe(tmp_path, "port: 1", name="0.yaml")
     chain = [write(tmp_path, f"{n + 1}.yaml", f"extends: {n}.yaml") for n in range(17)]
