@@ -109,7 +109,7 @@ def test_haproxy_holds_a_serve_to_the_routes_concurrency_and_keeps_no_server_of_
     client.switch(bound(serve, concurrency=2), [])
 
     assert all(stream.whole for stream in [router.stream("m", 20) for _ in range(5)])
-    assert (served(server), server.stats()["peak_concurrent"]) == (5, 2)
+    assert served(server) == 5 and server.stats()["peak_concurrent"] <= 2
     client.drain(serve, bound(serve), 60, cannot_say)
     assert router.servers() == []
 

@@ -3,10 +3,11 @@
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from anvil_serving.authoring.importing.invocation import FLAG, Server, script_at
 from anvil_serving.authoring.importing.marks import MARK, looks_secret, marked, variable_mark
-from anvil_serving.authoring.importing.service import Service
+from anvil_serving.authoring.importing.service import Service, mapping
 from anvil_serving.errors import InvalidInput
 from anvil_serving.recipe.scalars import Secret
 
@@ -45,58 +46,67 @@ class Hidden:
 
     def _hide_settings(self) -> None:
         service = self.service
-        labels = service.settings.get("labels")
-        for name, value in list(labels.items()) if isinstance(labels, dict) else ():
+        labels = mapping(service.settings.get("labels"))
+        for name, value in list(labels.items()):
             if _holds_secret(name, str(value)) or "basicauth" in name.lower():
-                del labels[name]  # type: ignore[arg-type, union-attr]
+                del labels[name]
                 service.not_carried.append(f"labels.{name}: it looks like a secret, and a label cannot refer to one")
         rest = {"image": service.image, "volumes": [m.model_dump() for m in service.volumes], **service.settings}
-        for key, value in rest.items():
-            if found := MARK.search(json.dumps(value, ensure_ascii=False)):
+        for key, setting in rest.items():
+            if found := MARK.search(json.dumps(setting, ensure_ascii=False)):
                 raise self._cannot(
                     f"`{key}` uses {marked(found[0])}, which looks like a secret", "Write a value there."
                 )
 
     def _hide_arguments(self) -> None:
         service = self.service
-        entrypoint = list(service.entrypoint or ())
-        words = [*entrypoint, *service.command]
-        script = script_at(words)
-        if script is not None:
+        words = [*(service.entrypoint or ()), *service.command]
+        if (script := script_at(words)) is not None:
             words[script] = self._script(words[script])
-        kept, by_shell = list[tuple[int, str]](), list[str]()
-        flag = None
+        gone, by_shell = set[int](), list[str]()
         for at, word in enumerate(words):
-            named = FLAG.match(word)
-            flag = named[0] if named else None if at == script else flag
-            value = word[len(named[0]) + 1 :] if named else word
-            if at == script or not value or not (flag in _KEY_FLAGS or _holds_secret(flag or "", value)):
-                kept.append((at, word))
+            if at in gone or at == script:
                 continue
-            if flag is None or not (named or kept[-1][1] == flag or by_shell[-2:-1] == [flag]):
+            flag, values, end = self._flag_at(words, at) if at + 1 != script else ("", [], at)
+            if any(value and (flag in _KEY_FLAGS or _holds_secret(flag, value)) for value in values):
+                gone.update(range(at, end))
+                by_shell += self._move(flag, values)
+            elif _holds_secret("", word):
                 raise self._cannot("an argument looks like a secret", "Give it to the engine in a variable.")
-            if not named and kept[-1][1] == flag:
-                kept.pop()
-            several = at + 1 < len(words) and flag in _KEY_FLAGS and not FLAG.match(words[at + 1])
-            by_shell += self._flag(flag, value, alone=not several and flag not in by_shell)
+        split = len(service.entrypoint or ())
         if service.entrypoint is not None:
-            service.entrypoint = tuple(word for at, word in kept if at < len(entrypoint))
-        service.command = tuple(word for at, word in kept if at >= len(entrypoint))
+            service.entrypoint = tuple(word for at, word in enumerate(words[:split]) if at not in gone)
+        service.command = tuple(word for at, word in enumerate(words) if at >= split and at not in gone)
         if by_shell:
             self._wrap(by_shell)
 
-    def _flag(self, flag: str, value: str, *, alone: bool) -> list[str]:
-        """What a shell must append, where the engine reads no variable in the flag's place."""
+    def _flag_at(self, words: list[str], at: int) -> tuple[str, list[str], int]:
+        """The flag there, its value, and the place after them. Only vLLM's --api-key has several secret values."""
+        if not (flag := FLAG.match(words[at])):
+            return "", [], at
+        if flag[0] != words[at]:
+            return flag[0], [words[at][flag.end() + 1 :]], at + 1
+        several = flag[0] in _KEY_FLAGS and self.server.engine == "vllm"
+        values = list(takewhile(lambda word: not FLAG.match(word), words[at + 1 : None if several else at + 2]))
+        return flag[0], values, at + 1 + len(values)
+
+    def _move(self, flag: str, values: list[str]) -> list[str]:
+        """Into variables. Gives what a shell must append, where the engine reads no variable in the flag's place."""
         own = self.server.key_variable if flag in _KEY_FLAGS else "HF_TOKEN" if flag in _HUB_FLAGS else None
-        own = own if alone else None
-        secret = marked(value)
-        name = own or self._free_name(flag, secret)
-        self._refer(name, secret or Secret(from_env=name), flag)
-        way = (
-            f"the variable {name}, which the engine reads" if own else f"appended by a shell, from the variable {name}"
-        )
-        self.service.notes.append(f"{flag} is now {way}: a flag cannot hold a secret")
-        return [] if own else [flag, f'"${{{name}}}"']
+        if own and len(values) == 1 and not (self.api_key and flag in _KEY_FLAGS):
+            self.service.environment.pop(own, None)
+            self._refer(own, marked(values[0]) or Secret(from_env=own), flag)
+            self.service.notes.append(f"{flag} is now the engine's variable {own}: a flag cannot hold a secret")
+            return []
+        appended = [flag]
+        for secret in map(marked, values):
+            name = self._free_name(flag, secret)
+            self._refer(name, secret or Secret(from_env=name), flag)
+            self.service.notes.append(
+                f"a shell now appends {flag} from the variable {name}: a flag cannot hold a secret"
+            )
+            appended.append(f'"${{{name}}}"')
+        return appended
 
     def _wrap(self, appended: list[str]) -> None:
         service, wrapper = self.service, ("sh", "-c", f'exec "$@" {" ".join(appended)}', "sh")

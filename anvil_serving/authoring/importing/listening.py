@@ -47,7 +47,9 @@ def listening(service: Service, server: Server, words: Sequence[str]) -> Listeni
         service.notes.append(f"its port {inner} was not published, and now is: on {LOOPBACK}, at a port that is free")
     elif not told and inner != server.port and len(set(targets)) > 1:
         service.notes.append(f"of its ports, {inner} was taken for the engine's: check `port`")
-    return Listening(inner, main and main.published, (main.host_ip or "0.0.0.0") if main else LOOPBACK, further=further)
+    return Listening(
+        inner, main.published if main else None, (main.host_ip or "0.0.0.0") if main else LOOPBACK, further=further
+    )
 
 
 def _on_host(service: Service, server: Server, words: Sequence[str], told: int | None) -> Listening:

@@ -44,7 +44,8 @@ def looks_secret(name: str, value: str) -> bool:
     parts = re.split(r"[^a-z0-9]+", name.lower().strip("-"))
     if value.isdigit() and _OF_A_COUNT.intersection(parts):
         return False
-    named = _NAME_PARTS.intersection(parts) and not _OF_A_MODEL.intersection(parts) and parts[-1] not in _NOT_A_VALUE
+    telling = parts[-1:] if name.startswith("-") else parts
+    named = _NAME_PARTS.intersection(telling) and not _OF_A_MODEL.intersection(parts) and parts[-1] not in _NOT_A_VALUE
     return bool(
         (named and not _PLAIN.fullmatch(value) and value.lower() != "empty")
         or is_literal_secret(name, value)

@@ -134,7 +134,7 @@ def _name_model(serve: Draft, listed: str | None) -> None:
         return
     serve.name_value(server.name_keys, serve.served_as, "served_as")
     if model and model.startswith("/"):
-        _name_path(serve, model)
+        _name_path(serve, model, named=bool(named))
     elif model and _HUB_ID.fullmatch(model) and not model.endswith(".gguf"):
         _name_repository(serve, model, value_of(("--revision",), words, {}))
 
@@ -156,22 +156,21 @@ def _put_model(serve: Draft, model: str, name: str) -> bool:
     return False
 
 
-def _name_path(serve: Draft, path: str) -> None:
+def _name_path(serve: Draft, path: str, *, named: bool) -> None:
     """Weights in a bind become `model.path`, so that they are shown to be there before anything is stopped."""
     inside = PurePosixPath(posixpath.normpath(path))
     mounts = [mount for mount in serve.volumes if inside.is_relative_to(mount.target)]
     mount = max(mounts, key=lambda mount: len(mount.target), default=None)
-    # The weights are then mounted elsewhere, so a server that lists their path must be told its old name.
-    renamed = serve.served_as == path and not any(placeholder("served_as") in values for values in serve.flags.values())
-    if (
-        mount is None
-        or mount.type != "bind"
-        or (renamed and (serve.service.running or serve.server.engine == "openai"))
-    ):
+    if mount is None or mount.type != "bind":
+        return
+    on_host = PurePosixPath(mount.source or "", inside.relative_to(mount.target))
+    # The weights are then mounted elsewhere, so a server that takes its name from their path must be told the old one.
+    renamed = not named and (serve.server.engine, serve.served_as) != ("llamacpp", on_host.name)
+    if renamed and (serve.service.running or serve.server.engine == "openai"):
         return
     if not _put_model(serve, path, "model.path"):
         return
-    serve.model = Model(path=str(PurePosixPath(mount.source or "", inside.relative_to(mount.target))))
+    serve.model = Model(path=str(on_host))
     if renamed:
         serve.flags[serve.server.name_keys[0]] = [placeholder("served_as")]
         serve.service.notes.append(f"{serve.server.name_keys[0]} was added, so that its model keeps its name")

@@ -158,7 +158,7 @@ def _volumes(written: Sequence[object], not_carried: list[str]) -> list[Mount]:
 
 def _long_volume(volume: Spec) -> Spec:
     """`docker compose config` writes `create_host_path` for every bind. The preview says if a source is missing."""
-    sections = {key: dict(mapping(volume[key])) for key in ("bind", "volume", "tmpfs") if key in volume}
+    sections: Spec = {key: dict(mapping(volume[key])) for key in ("bind", "volume", "tmpfs") if key in volume}
     sections.get("bind", {}).pop("create_host_path", None)
     if "nocopy" in sections.get("volume", {}):
         sections["volume"]["nocopy"] = sections["volume"]["nocopy"] == "true"

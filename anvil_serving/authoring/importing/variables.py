@@ -23,7 +23,7 @@ _ASSIGNMENT = re.compile(
         [ \t]*(?:\#[^\n]*)?(?:\n|\Z)""",
     re.VERBOSE | re.DOTALL,
 )
-_BLANK = re.compile(r"(?:\s+|#[^\n]*)*+")
+_BLANK = re.compile(r"\s+|#[^\n]*")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "$": "$$", '"': '"', "\\": "\\"}
 
 
@@ -118,7 +118,10 @@ def read_env_file(path: Path, outer: MutableMapping[str, str]) -> dict[str, str 
     variables = Variables(ChainMap(outer, earlier))
     found: dict[str, str | None] = {}
     at = 0
-    while (at := _BLANK.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+    while at < len(text):
+        if blank := _BLANK.match(text, at):
+            at = blank.end()
+            continue
         try:
             if not (line := _ASSIGNMENT.match(text, at)):
                 raise ValueError("write NAME=value, and close its quotes")
