@@ -10,7 +10,7 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 
 Listener = Callable[[bytes | None, int], None]
@@ -39,7 +39,8 @@ class Reader:
         self._sockets: dict[int, tuple[socket.socket, Listener]] = {}
         self._wall_to_monotonic = monotonic_ns() - time.time_ns()
         self._reads = 0
-        self._reads_per_s = self._nap_s = 0.0
+        self._active: set[tuple[int, int]] = set()
+        self._nap_s = 0.0
         if sys.platform == "linux":
             # One call reads all that are ready, which costs less than a callback from the loop for each.
             self._epoll = select.epoll()
@@ -60,18 +61,21 @@ class Reader:
         else:
             self._loop.remove_reader(sock.fileno())
 
-    def pace(self, streams: int, elapsed_ns: int) -> None:
+    def pace(self, elapsed_ns: int, *, may_nap: bool) -> None:
         """To be woken for each chunk costs more than to read it, here and in a server on the same machine.
 
         The kernel stamps a chunk however late it is read. So when chunks are many, there is a nap between rounds of
-        reads, for a small part of the time between one stream's chunks. With 0 `streams` there is none.
+        reads, for a small part of the time between one stream's chunks.
         """
-        self._reads_per_s = max(self._reads * _SECOND / elapsed_ns, self._reads_per_s * 0.7)
+        if not may_nap or not self.stamped or self._reads * _SECOND < _NAP_ABOVE * elapsed_ns:
+            self._nap_s = 0
+        else:
+            gap_s = elapsed_ns / _SECOND * len(self._active) / self._reads
+            self._nap_s = min(gap_s / _NAPS_PER_GAP, _LONGEST_NAP_S)
         self._reads = 0
-        busy = self.stamped and self._reads_per_s > _NAP_ABOVE
-        self._nap_s = min(streams / self._reads_per_s / _NAPS_PER_GAP, _LONGEST_NAP_S) if busy else 0
+        self._active.clear()
 
-    def _read(self, ready: Iterable[tuple[int, int]]) -> None:
+    def _read(self, ready: Sequence[tuple[int, int]]) -> None:
         """All are read before any is parsed."""
         began, sockets, unpack = self._follow_wall_clock(), self._sockets, _TIMESPEC.unpack
         offset, self.urgent = self._wall_to_monotonic, False
@@ -94,7 +98,8 @@ class Reader:
                 arrivals.append((listener, data, monotonic_ns()))
         for listener, read, now in arrivals:
             listener(read, now)
-        self._reads += len(arrivals)
+        self._reads += len(ready)
+        self._active.update(ready)
         if self._nap_s and not self.urgent and not self.writing:
             time.sleep(max(self._nap_s - (monotonic_ns() - began) / _SECOND, 0))
 

@@ -22,6 +22,7 @@ MAX_CONCURRENCY = 65_536
 MAX_RATE = 100_000
 
 _OBJECTIVE = re.compile(r"(\w+)\.(\w+)<=?(.*[a-z])")
+_LONGEST_MS = 999_999_999
 _OWN_KEYS = {"model", "messages", "prompt", "stream", "n", "max_tokens", "max_completion_tokens"}
 
 
@@ -32,7 +33,7 @@ class Objective:
     limit_ms: float
 
     def __str__(self) -> str:
-        return f"{self.metric}.{self.statistic}<{self.limit_ms:.10g}ms"
+        return f"{self.metric}.{self.statistic}<{f'{self.limit_ms:.3f}'.rstrip('0').rstrip('.')}ms"
 
 
 def parse_slo(text: str) -> tuple[Objective, ...]:
@@ -45,7 +46,7 @@ def parse_slo(text: str) -> tuple[Objective, ...]:
                 f"{part!r} is not a limit: write METRIC.STATISTIC<TIME with a unit, such as ttft.p99<2s. "
                 f"Metrics: {', '.join(LATENCIES)}. Statistics: {', '.join(STATISTICS)}"
             )
-        objectives.append(Objective(match[1], match[2], parse_duration(match[3]) * 1000))
+        objectives.append(Objective(match[1], match[2], min(parse_duration(match[3]) * 1000, _LONGEST_MS)))
     return tuple(objectives)
 
 

@@ -14,13 +14,10 @@ _ROUNDS = 4
 _REJECTED = ("http_400", "http_422")
 _NOT_FINISHED_ON_PURPOSE = (None, "empty", "canary")
 _HOPELESS = {
-    "connect": "Check --url, and that the server is running.",
-    "http_400": "Check --model, --api and --extra-body.",
-    "http_401": "Give the key with --api-key-env NAME.",
-    "http_403": "Give the key with --api-key-env NAME.",
-    "http_404": "Check --url and --model.",
-    "http_405": "Check --url.",
-    "http_422": "Check --model, --api and --extra-body.",
+    "connect": "Check the URL, and that the server is running.",
+    **dict.fromkeys(("http_401", "http_403"), "Check the key: with --url, it is given by --api-key-env."),
+    **dict.fromkeys(("http_404", "http_405"), "Check the URL, the model's name and --api."),
+    **dict.fromkeys(_REJECTED, "Check the model's name, --api and --extra-body."),
 }
 
 
@@ -99,9 +96,11 @@ def _fit(author: Author, shortest: int, target: int, generator: Generator) -> tu
 
 def _try(author: Author, generator: Generator) -> _Trial:
     workload = author.chosen.workload
+    # One of a dataset's conversations may be refused for what it holds, which would say nothing of the server.
+    plain = replace(author, chosen=replace(author.chosen, dataset=None))
     trial = _Trial(None, "interrupted", "interrupted")
     for _ in range(0 if generator.interrupted else _TRIES):
-        job = Job(author.prompts(max_tokens=2), 1, workload.timeout, workload.stall, requests=1, trial=True)
+        job = Job(plain.prompts(1, max_tokens=2), 1, workload.timeout, workload.stall, requests=1, trial=True)
         outcome = generator.run(job)
         if not outcome.rows:
             break

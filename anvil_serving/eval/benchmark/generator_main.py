@@ -38,7 +38,7 @@ async def serve(command: Connection, url: str) -> None:
     # uvloop has made it non-blocking, and a message is read and written whole.
     os.set_blocking(command.fileno(), True)
     while True:
-        tell(await (await loads.get()).run())
+        tell(await (await loads.get()).tally())
 
 
 if __name__ == "__main__":

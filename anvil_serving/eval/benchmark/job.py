@@ -57,7 +57,7 @@ def tag_text(tag: int) -> bytes:
 
 @dataclass(frozen=True)
 class Job:
-    """One run. With a `rate` it is an open loop, and `streams` is the most connections that it may hold."""
+    """One run. With a `rate` it is an open loop, which takes no notice of `streams`."""
 
     prompts: Prompts
     streams: int

@@ -1,5 +1,7 @@
 """From what the generator measured to a run, and from runs to a level."""
 
+import errno
+import os
 from collections import Counter
 from collections.abc import Sequence
 from statistics import median
@@ -55,6 +57,7 @@ def client_of(job: Job, tally: Tally, records: Records, metrics: Metrics) -> Cli
         f"its loop lagged {lag.p99 or 0:.1f} ms at p99": (lag.p99 or 0) > max(matters, pace),
         f"it sent requests {late:.1f} ms late at p99": bool(job.rate) and late > matters,
         f"its streams stood idle {idle:.1%} of the time": idle > _IDLE_SHARE,
+        "it reached the hard limit on open files": os.strerror(errno.EMFILE) in tally.errors.values(),
     }
     return Client(
         cpu_s=round(tally.cpu_s, 4),

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -34,6 +35,8 @@ def read_clocks() -> Instant:
 
 
 class Load:
+    """It starts when it is made."""
+
     def __init__(self, job: Job, pool: Pool, report: Callable[[Update], None]) -> None:
         self._job, self._pool, self._report = job, pool, report
         self._flying: dict[Connection, Answer] = {}
@@ -41,14 +44,12 @@ class Load:
         self._last_moments = asyncio.Lock()
         self._tally = Tally(read_clocks(), read_clocks())
         self._recorder = Recorder(self._tally)
-        self._work: asyncio.Task[None] | None = None
+        self._work = asyncio.create_task(self._measure())
 
     def stop(self) -> None:
-        if self._work:
-            self._work.cancel()
+        self._work.cancel()
 
-    async def run(self) -> Tally:
-        self._work = asyncio.create_task(self._measure())
+    async def tally(self) -> Tally:
         await asyncio.wait([self._work])
         if not self._work.cancelled():
             self._work.result()
@@ -73,7 +74,7 @@ class Load:
                         tasks.create_task(self._closed_loop())
         finally:
             watch.cancel()
-            self._pool.reader.pace(0, _SECOND)
+            self._pool.reader.pace(_SECOND, may_nap=False)
             self._tally.end, self._tally.cpu_s = read_clocks(), time.process_time() - cpu
             gc.enable()
 
@@ -143,7 +144,7 @@ class Load:
         try:
             connection = await self._connection(due)
         except OSError as error:
-            answer.fail("connect", error.strerror or str(error) or "no connection in time", max(monotonic_ns(), due))
+            answer.fail("connect", _reason(error), max(monotonic_ns(), due))
             self._recorder.add(tag, due or began, answer)
             return answer
         self._flying[connection] = answer
@@ -185,7 +186,7 @@ class Load:
                 self._tally.lags_us[three_digits(lag // 1000)] += 1
             self._recorder.work()
             # An open loop must be awake when a request is due.
-            self._pool.reader.pace(0 if self._job.rate else len(self._flying), now - before)
+            self._pool.reader.pace(now - before, may_nap=not self._job.rate)
             if tick % _TICKS_PER_SWEEP == 0 and now - before < _SECOND:
                 self._enforce_deadlines(now)
             if tick % _TICKS_PER_UPDATE == 0:
@@ -206,3 +207,10 @@ class Load:
         seconds = (monotonic_ns() - self._tally.start.monotonic_ns) / _SECOND
         chunks = self._recorder.chunks + sum(len(answer.stamps) for answer in self._flying.values())
         self._report(Update(seconds, self._recorder.take_rows(), chunks, len(self._flying)))
+
+
+def _reason(error: OSError) -> str:
+    # The loop's own text for a refusal names only the address.
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
+    return error.strerror or str(error) or "no connection in time"

@@ -14,7 +14,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
 
 
 def distribution(values: Iterable[float | None]) -> Distribution:
-    ordered = sorted(value for value in values if value is not None)
+    ordered = sorted([value for value in values if value is not None])
     return _describe(len(ordered), math.fsum(ordered), ordered.__getitem__)
 
 
@@ -107,8 +107,12 @@ def per_second(amount: float, seconds: float) -> float:
 
 
 def _completed(runs: Sequence[Records], column: Callable[[Records], Sequence[int | None]]) -> list[int]:
-    pairs = (pair for records in runs for pair in zip(column(records), records.failure, strict=True))
-    return [value for value, failure in pairs if failure is None and value is not None]
+    return [
+        value
+        for records in runs
+        for value, failure in zip(column(records), records.failure, strict=True)
+        if failure is None and value is not None
+    ]
 
 
 def disagreements(result: Result) -> Iterator[str]:

@@ -15,10 +15,10 @@ from anvil_serving.eval.benchmark.workload import Chosen
 from anvil_serving.probes.endpoint import Endpoint
 
 _TASKS = {
-    "fixed": "Write a long story.",
-    "screen": "Which word do you like best? Answer in one sentence.",
-    "sustained": "Write 256 words about the sea.",
-    "long-context": "Write a long story.",
+    "fixed": "Write a long story about a ship",
+    "screen": "Write one sentence about a ship",
+    "sustained": "Write a story of 256 words about a ship",
+    "long-context": "Write a long story about a ship",
 }
 _SPARE_WORDS = 16_384
 """Each prompt's filler starts at its own place among these, so that prompts differ all the way through."""
@@ -37,7 +37,7 @@ class Author:
     def fewest_words(self) -> int:
         return TAG_WORDS * (2 if self.chosen.workload.shared_prefix else 1)
 
-    def prompts(self, prefix_tag: int | None = None, max_tokens: int | None = None) -> Prompts:
+    def prompts(self, requests: int | None, prefix_tag: int | None = None, max_tokens: int | None = None) -> Prompts:
         """New prompts. Those that are made with one `prefix_tag` have one prefix, unless the cache state is `unique`.
 
         Tags come from the system's randomness and never from the seed, so that no run can replay another's prompts.
@@ -47,14 +47,15 @@ class Author:
         shared = "" if workload.cache == "unique" else tag_text(prefix_tag).decode()
         mark = secrets.token_hex(16)
         if dataset:
-            bodies = (self._conversation(each, f"{shared}{mark}\n", mark, max_tokens) for each in dataset.conversations)
+            needed = dataset.conversations[:requests]
+            bodies = (self._conversation(each, f"{shared}{mark}\n", mark, max_tokens) for each in needed)
             return Prompts(self._head(), tuple(bodies), new_tag(), tagged=not shared)
         words = max(self.words, self.fewest_words) - self.fewest_words
         common = min(words, max(round(workload.shared_prefix * (workload.input_tokens or 0)) - TAG_WORDS, 0))
         prefix = f"{shared}{filler(common, prefix_tag).decode()} " if shared else ""
-        task = _TASKS[workload.like]
-        ask = f"Start your answer with the code {mark}. {task}" if workload.canary else mark + task
-        text = f"{prefix}{mark}\n\n{ask}"
+        # Even a small model repeats a name, where it would ignore an order to repeat a code.
+        canary = f" called {mark}. Name the ship in your first sentence" if workload.canary else mark
+        text = f"{prefix}{mark}\n\n{_TASKS[workload.like]}{canary}."
         prompt = {"messages": [{"role": "user", "content": text}]} if workload.api == "chat" else {"prompt": text}
         template = Template(*self._body(prompt, max_tokens or workload.output_tokens).split(mark.encode()))
         own = words - common

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anvil_serving import __version__
-from anvil_serving.errors import Refused
+from anvil_serving.errors import AnvilError, Refused
 from anvil_serving.eval.benchmark.calibration import calibrate
 from anvil_serving.eval.benchmark.generator import Generator, connections_allowed, start_generator
 from anvil_serving.eval.benchmark.host import describe_platform
@@ -45,7 +45,12 @@ def run_capacity(
         require_new(output)
     with start_generator((aim if isinstance(aim, Endpoint) else aim.endpoint).url) as generator:
         target = describe_url(aim) if isinstance(aim, Endpoint) else describe_mode(aim)
-        result = _measure(target, chosen, generator, connections, progress)
+        try:
+            result = _measure(target, chosen, generator, connections, progress)
+        except AnvilError as error:
+            if subject:
+                subject.record("benchmark", {"ok": False, "problem": error.code, "workload": chosen.workload.name})
+            raise
         if subject:
             progress.phase("verify", "that the mode did not change")
             result = result.model_copy(update={"void": tuple(subject.changes())})

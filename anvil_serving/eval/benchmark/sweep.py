@@ -61,24 +61,19 @@ class Sweep:
     def _run(self, load: float) -> Run:
         workload, earlier = self._workload, len(self._runs.get(load, ()))
         name = f"{load:g} requests/s" if workload.rate else f"concurrency {load:g}"
-        prefix = new_tag()
+        prefix, requests = new_tag(), requests_at(workload, load)
         job = Job(
-            self._author.prompts(prefix),
+            self._author.prompts(requests, prefix),
             streams=min(math.ceil(load), _OPEN_LOOP_WARM_UP) if workload.rate else int(load),
             timeout=workload.timeout,
             stall=workload.stall,
-            requests=requests_at(workload, load),
+            requests=requests,
             duration=workload.duration,
             rate=load if workload.rate else None,
             poisson_seed=f"{workload.seed} {load} {earlier}" if workload.arrival == "poisson" else None,
         )
         if not earlier and workload.warmup != 0:
-            prompts = self._author.prompts(
-                None, None if workload.warmup else min(_WARM_UP_TOKENS, workload.output_tokens)
-            )
-            self._unmeasured(
-                "warm up", name, job, prompts, workload.warmup or min(job.streams, job.requests or job.streams)
-            )
+            self._warm_up(name, job)
         if workload.cache == "warm":
             self._fill_cache(name, job, prefix)
         self._phase("measure", name + (f", run {earlier + 1}" if earlier or workload.repeat > 1 else ""))
@@ -92,12 +87,19 @@ class Sweep:
         self._progress.note(_status(run.completed, run.failed, run.output_tokens_per_s, run.ttft_ms.p50))
         return run
 
+    def _warm_up(self, name: str, job: Job) -> None:
+        """Its prefix is its own, so that the run's is still new to the server."""
+        workload = self._workload
+        requests = workload.warmup or min(job.streams, job.requests or job.streams)
+        tokens = None if workload.warmup else min(_WARM_UP_TOKENS, workload.output_tokens)
+        self._unmeasured("warm up", name, job, self._author.prompts(requests, max_tokens=tokens), requests)
+
     def _fill_cache(self, name: str, job: Job, prefix: int) -> None:
-        """Serve the run's prefix, or each of its conversations. Requests that run at once reach every replica."""
-        prompts, replicas = self._author.prompts(prefix, 1), len(self._target.measured.serves)
-        streams = max(job.streams, replicas)
-        requests = min(len(prompts.templates), job.requests or len(prompts.templates))
-        self._unmeasured("prime", name, replace(job, streams=streams), prompts, requests if requests > 1 else streams)
+        """Serve each of the run's conversations, or its prefix. Requests that run at once reach every replica."""
+        prompts = self._author.prompts(job.requests, prefix, max_tokens=1)
+        streams = max(job.streams, len(self._target.measured.serves))
+        requests = len(prompts.templates) if self._author.chosen.dataset else streams
+        self._unmeasured("prime", name, replace(job, streams=streams), prompts, requests)
 
     def _unmeasured(self, phase: str, name: str, job: Job, prompts: Prompts, requests: int) -> None:
         self._phase(phase, name)

@@ -31,11 +31,11 @@ def describe_url(endpoint: Endpoint) -> Target:
         name=_UNMANAGED,
         engine=endpoint.engine,
         engine_version=facts.version,
-        admission=facts.admission,
-        context=facts.context,
+        admission=_plausible(facts.admission),
+        context=_plausible(facts.context),
     )
     measured = Measured(
-        managed=False, url=endpoint.url, model=endpoint.model, serves=(serve,), admission=facts.admission
+        managed=False, url=endpoint.url, model=endpoint.model, serves=(serve,), admission=serve.admission
     )
     return Target(endpoint, measured, Sources((), {_UNMANAGED: endpoint}, is_loopback(endpoint.url)))
 
@@ -70,12 +70,17 @@ def _serve_facts(subject: "Subject", serve: "SubjectServe") -> ServeFacts:
         engine=instance.serve.engine,
         engine_version=facts.version,
         gpus=instance.gpus,
-        admission=facts.admission or serve.admission,
-        context=facts.context,
+        admission=_plausible(facts.admission) or serve.admission,
+        context=_plausible(facts.context),
         cold_start_s=serve.cold_start_s,
         warm_up_s=serve.warm_up_s,
         compile_s=facts.compile_s,
     )
+
+
+def _plausible(count: int | None) -> int | None:
+    """Some servers give -1, or the largest number that they have, for no limit."""
+    return count if count and 0 < count < 2**31 - 1 else None
 
 
 def qualification(preflights: Iterable[Mapping[str, JsonValue]]) -> Qualification:

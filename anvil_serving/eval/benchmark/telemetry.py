@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from threading import Event
 
@@ -19,6 +19,7 @@ from anvil_serving.gpu import telemetry as sensors
 from anvil_serving.probes.endpoint import Endpoint
 
 _PERIOD_S = 0.5
+_ENGINE_PATIENCE_S = 0.1
 _SAMPLES_PER_DOUBLING = 240
 """The period doubles after each so many, which keeps a run of hours to a few thousand samples."""
 _COLUMNS = {
@@ -48,10 +49,11 @@ class Sources:
     local: bool
     """Whether this machine's memory is the server's."""
 
-    def sample(self) -> Sample:
-        counters = {name: engine_for(at.engine).counters(at.url, at.api_key) for name, at in self.engines.items()}
-        gpus = sensors.read(self.gpus)
-        now = time.monotonic_ns()
+    def counters(self) -> dict[str, dict[str, float]]:
+        return {name: engine_for(at.engine).counters(at.url, at.api_key) for name, at in self.engines.items()}
+
+    def sample(self, counters: Mapping[str, Mapping[str, float]]) -> Sample:
+        gpus, now = sensors.read(self.gpus), time.monotonic_ns()
         if not self.local:
             return Sample(now, gpus, None, None, counters)
         return Sample(now, gpus, psutil.virtual_memory().available, memory_pressure(), counters)
@@ -63,24 +65,31 @@ def sampling(sources: Sources) -> Iterator[list[Sample]]:
     over = Event()
 
     def keep_sampling() -> None:
+        # An engine may answer only between batches, seconds apart. The sensors do not wait for it.
+        asked = None
         while not over.wait(_PERIOD_S * 2 ** (len(samples) // _SAMPLES_PER_DOUBLING)):
-            samples.append(sources.sample())
+            asked = asked or threads.submit(sources.counters)
+            if wait([asked], _ENGINE_PATIENCE_S).done:
+                samples.append(sources.sample(asked.result()))
+                asked = None
+            else:
+                samples.append(sources.sample({}))
 
-    with nvml.held() if sources.gpus else nullcontext(), ThreadPoolExecutor(1) as thread:
-        samples = [sources.sample()]
-        work = thread.submit(keep_sampling)
+    with nvml.held() if sources.gpus else nullcontext(), ThreadPoolExecutor(2) as threads:
+        samples = [sources.sample(sources.counters())]
+        work = threads.submit(keep_sampling)
         try:
             yield samples
         finally:
             over.set()
-        work.result()
-        samples.append(sources.sample())
+            work.result()
+        samples.append(replace(sources.sample({}), engines=sources.counters()))
 
 
 def telemetry_of(samples: Sequence[Sample], zero_ns: int, window_us: tuple[int, int]) -> Telemetry:
     times = [(sample.monotonic_ns - zero_ns) // 1000 for sample in samples]
     gpus = [_gpu(times, readings, window_us) for readings in zip(*(sample.gpus for sample in samples), strict=True)]
-    engines = [_engine(name, [sample.engines[name] for sample in samples]) for name in samples[0].engines]
+    engines = [_engine(name, [sample.engines.get(name, {}) for sample in samples]) for name in samples[0].engines]
     available, pressure = [s.memory_available for s in samples], [s.memory_pressure for s in samples]
     missing = [
         *([] if gpus else ["gpus"]),
