@@ -31,6 +31,7 @@ _LINES = {
     "drained": "{serve}, {in_flight} in flight",
     "readmitted": "{serve}, by {user}",
     "campaign": "from {from}, approved by {approval[user]} ({approval[how]})",
+    "gpu_probe": "{verdict}: {message}",
     "preflight": "{mode} {verdict}: {path}",
     "benchmark": "{mode} {verdict}: {path}",
 }

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, get_args
 
 from anvil_serving.gpu.inventory import Inventory
-from anvil_serving.mode.claims import claimed_port, claims_of, describe, gpu_claim, needs_of
+from anvil_serving.mode.claims import claims_of, describe, needs_of
 from anvil_serving.mode.plan import AnyStep
 from anvil_serving.mode.state import Deployment, same_router
 from anvil_serving.mode.steps.base import Phase, ServeStep, Step
@@ -31,7 +31,7 @@ def arrange(wanted: Iterable[Step], target: Deployment, gpus: Inventory, *, undo
     early |= {step.instance.id for step in steps if isinstance(step, Drain) and step.router.kind == "static"}
     steps = [_timed(step, early) for step in steps]
     freed = {claim for step in steps if step.phase == "release" for claim in _frees(step)}
-    steps += _awaiting(freed & needed, target, gpus, undo)
+    steps += _awaiting(freed & needed, steps, gpus, undo)
     longest = sum(2 * patience(serve) + ROUTER_SETTLES for serve in target.mode.serves.values())
     steps += [
         Verify(mode=target.mode.name, timeout=longest * (1 + len(target.mode.routes))),
@@ -88,21 +88,16 @@ def _timed(step: Step, early: Collection[str]) -> Step:
     return step.model_copy(update={"phase": "retire", "optional": isinstance(step, Drain)})
 
 
-def _awaiting(claims: set[str], target: Deployment, gpus: Inventory, undo: bool) -> list[Step]:
-    if not claims:
-        return []
-    users = [(uuid, each) for each in target.instances for uuid in each.gpus if gpu_claim(uuid) in claims]
-    shared = {uuid for uuid, instance in users if instance.serve.gpu_access == "shared"}
-    uuids = {claim.removeprefix("gpu:") for claim in claims if claim.startswith("gpu:")}
-    step = AwaitFree(
-        names=tuple(sorted(describe(claim, gpus) for claim in claims)),
-        ports=tuple(sorted(port for claim in claims if (port := claimed_port(claim)))),
-        exclusive_gpus=tuple(sorted(uuids - shared)),
-        shared_gpus=tuple(sorted(shared)),
-        timeout=min([FREEING_DEADLINE, *(instance.serve.ready.timeout for instance in target.instances)]),
-        optional=undo,  # The previous mode may fit beside what lingers: only trying tells.
+def _awaiting(claims: set[str], steps: Sequence[Step], gpus: Inventory, undo: bool) -> list[Step]:
+    starting = tuple(step.instance for step in steps if isinstance(step, Start))
+    wait = AwaitFree(
+        claims={claim: describe(claim, gpus) for claim in sorted(claims)},
+        instances=starting,
+        returning=tuple(step.displaced for step in steps if isinstance(step, Return)),
+        timeout=min([FREEING_DEADLINE, *(instance.serve.ready.timeout for instance in starting)]),
+        insist=not undo,
     )
-    return [step]
+    return [wait] if claims else []
 
 
 def _waves(starting: Sequence[Instance]) -> dict[str, int]:

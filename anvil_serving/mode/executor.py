@@ -68,7 +68,7 @@ class Executor:
             self.journal.record("intent", {**where, "phase": step.phase})
             self.begun = max(self.begun, number)
             self.host.progress.phase("undo" if self.plan.is_rollback else step.phase, step.label)
-            self._retrying()(self._attempt, step)
+            self._retrying(step)(self._attempt, step)
             record_result(None)
         except (Exception, Interrupted) as error:  # noqa: BLE001 - a bug, too, must end in a rollback
             fault = explain(self.host, error, step)
@@ -94,12 +94,16 @@ class Executor:
             message = f"`{step.label}` did not end within {format_duration(step.limit or 0)}."
             raise kind("step_overdue", message) from None
 
-    def _retrying(self) -> Retrying:
-        def announce(state: RetryCallState) -> None:
-            error = state.outcome and state.outcome.exception()
-            self.run.note(f"the infrastructure failed, so this is tried once more: {error}")
+    def _retrying(self, step: Step) -> Retrying:
+        """An optional step gets a second chance too, since nothing would come back to it."""
 
-        retry = retry_if_exception_type(InfrastructureFailure)
+        def announce(state: RetryCallState) -> None:
+            self.run.note(f"trying once more after: {state.outcome and state.outcome.exception()}")
+
         return Retrying(
-            retry=retry, stop=stop_after_attempt(2), wait=wait_fixed(RETRY_PAUSE), before_sleep=announce, reraise=True
+            retry=retry_if_exception_type(Failure if step.optional else InfrastructureFailure),
+            stop=stop_after_attempt(2),
+            wait=wait_fixed(RETRY_PAUSE),
+            before_sleep=announce,
+            reraise=True,
         )

@@ -4,9 +4,13 @@ from typing import ClassVar, Literal
 
 from anvil_serving.errors import Failure
 from anvil_serving.gpu.inventory import Gpu, inventory
+from anvil_serving.mode.claims import claimed_port, claims_of, gpu_claim, is_gpu
+from anvil_serving.mode.health import presence
 from anvil_serving.mode.ownership import port_holder, port_is_free
+from anvil_serving.mode.state import Displaced
 from anvil_serving.mode.steps.base import ORDINARY_LIMIT, Phase, Run, Step
 from anvil_serving.mode.verify import patience, verify
+from anvil_serving.runtimes.protocol import Instance
 from anvil_serving.units import format_duration
 from anvil_serving.waiting import wait_for
 
@@ -16,37 +20,53 @@ class AwaitFree(Step):
 
     action: Literal["wait_free"] = "wait_free"
     phase: Phase = "release"
-    names: tuple[str, ...]
-    ports: tuple[int, ...] = ()
-    exclusive_gpus: tuple[str, ...] = ()
-    shared_gpus: tuple[str, ...] = ()
+    claims: dict[str, str]
+    """Each with its name for people."""
+    instances: tuple[Instance, ...] = ()
+    returning: tuple[Displaced, ...] = ()
+    """These, and `instances`, are what needs the claims."""
     timeout: float
+    insist: bool = True
+    """An undo does not: the previous mode may fit beside what lingers, and only trying tells."""
     interruptible: ClassVar[bool] = True
 
     @property
     def target(self) -> str:
-        return ", ".join(self.names)
+        return ", ".join(self.claims.values())
 
     def do(self, run: Run) -> None:
-        if wait_for(lambda: not self._held(run), self.timeout):
+        wanted = set(self.claims) - self._taken_already(run)
+        if wait_for(lambda: not self._held(run, wanted), self.timeout):
             return
-        held = [
-            *self._held_gpus(run),
-            *(f"port {n}: {port_holder(n).label}" for n in self.ports if not port_is_free(n)),
-        ]
+        held = [f"{self.claims[claim]}: {self._holder(claim)}" for claim in sorted(self._held(run, wanted))]
         message = f"{self.target} did not become free within {format_duration(self.timeout)}."
-        raise Failure("claim_not_freed", message, cause="; ".join(held), next="anvil-serving gpu status")
+        if self.insist:
+            raise Failure("claim_not_freed", message, cause="; ".join(held), next="anvil-serving gpu status")
+        run.note(f"{message} Starting all the same, beside {'; '.join(held)}")
 
-    def _held(self, run: Run) -> bool:
-        return not all(map(port_is_free, self.ports)) or bool(self._held_gpus(run))
+    def _taken_already(self, run: Run) -> set[str]:
+        """By what needs them, which an earlier attempt has started."""
+        ours = (claims_of(each) for each in self.instances if presence(run.host, each).running)
+        status = (run.host.neighbourhood.status(each.neighbour) for each in self.returning)
+        theirs = (each.claims for each, now in zip(self.returning, status, strict=True) if now.state == "running")
+        return {claim for claims in (*ours, *theirs) for claim in claims}
 
-    def _held_gpus(self, run: Run) -> list[str]:
-        def holds(gpu: Gpu) -> bool:
-            lingering = any(process.pid in run.departed for process in gpu.processes)
-            return gpu.busy if gpu.uuid in self.exclusive_gpus else lingering and gpu.uuid in self.shared_gpus
+    def _held(self, run: Run, wanted: set[str]) -> set[str]:
+        shared = {uuid for each in self.instances if each.serve.gpu_access == "shared" for uuid in each.gpus}
 
-        gpus = inventory().gpus if self.exclusive_gpus or self.shared_gpus else ()
-        return [f"GPU {gpu.index}: {', '.join(gpu.users)}" for gpu in gpus if holds(gpu)]
+        def is_held(gpu: Gpu) -> bool:
+            return any(process.pid in run.departed for process in gpu.processes) if gpu.uuid in shared else gpu.busy
+
+        gpus = {gpu_claim(gpu.uuid) for gpu in inventory().gpus if is_held(gpu)} if any(map(is_gpu, wanted)) else set()
+        return {
+            claim for claim in wanted if claim in gpus or ((port := claimed_port(claim)) and not port_is_free(port))
+        }
+
+    @staticmethod
+    def _holder(claim: str) -> str:
+        if port := claimed_port(claim):
+            return port_holder(port).label
+        return ", ".join(user for gpu in inventory().gpus if gpu_claim(gpu.uuid) == claim for user in gpu.users)
 
 
 class Verify(Step):
