@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,8 @@ class Saved:
     result: Result
     path: Path
     sha256: str
+    interrupted: bool = False
+    """A signal came, even if too late to make the result partial."""
 
 
 def run_capacity(
@@ -60,7 +62,7 @@ def run_capacity(
             progress.note(f"{output} could no longer be written, so the result is in the home")
         if subject:
             _note(subject, saved)
-    return saved
+    return replace(saved, interrupted=generator.interrupted)
 
 
 def _measure(target: Target, chosen: Chosen, generator: Generator, connections: int, progress: Progress) -> Result:

@@ -15,6 +15,7 @@ from anvil_serving.errors import InvalidInput
 from anvil_serving.eval.benchmark.metrics import disagreements
 from anvil_serving.eval.benchmark.result import Result
 from anvil_serving.eval.benchmark.store import require_new
+from anvil_serving.eval.benchmark.telemetry import Sources
 from anvil_serving.values import sha256
 from anvil_serving.waiting import wait_for
 from tests.rigs.pacer import free_port
@@ -158,8 +159,6 @@ def test_a_server_that_is_down_is_refused_with_the_cause(anvil):
 
 
 def test_on_llama_cpp_our_token_counts_equal_the_servers_counters(llama, measure, monkeypatch):
-    from anvil_serving.eval.benchmark.telemetry import Sources
-
     url, computed, counters = llama.start("-np", 2), [], Sources.counters
 
     def also_read_the_page(sources):

@@ -83,7 +83,8 @@ def test_warm_first_repeat_and_unique_traffic_are_never_one_result(scripted, mea
         result = measure(server.url, "long-context", **settings)
         everything, facts = [request.text for request in server.requests], []
         for level in (measured_texts(server)[:4], measured_texts(server)[4:]):
-            prefix, before = commonprefix(level), everything[: min(map(everything.index, level))]
+            prefix = commonprefix(level)  # noqa: RUF071
+            before = everything[: min(map(everything.index, level))]
             served = any(text[:30] == level[0][:30] for text in before)
             facts.append((round(len(prefix.split()) / 1000, 1), served, len(set(level))))
         seen[result.workload.cache] = facts
