@@ -78,6 +78,7 @@ NEAR_MISSES = {
     "router start": "router up",
     "router stop": "router down",
     "recipe check": "recipe validate",
+    "recipe compare": "recipe diff",
     "recipe lint": "recipe validate",
     "gpu list": "gpu status",
     "history": "ledger log",
