@@ -1,5 +1,6 @@
 """`eval preflight`."""
 
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,6 +45,7 @@ def preflight(
     """Check that a mode answers correctly, and keep the evidence. Exits 6 if a check fails."""
     from anvil_serving.cli.live import live_progress
     from anvil_serving.eval import preflight as evaluation
+    from anvil_serving.eval.aim import Aim
     from anvil_serving.home import Home
 
     given = {
@@ -55,9 +57,13 @@ def preflight(
         "timeout": timeout,
     }
     settings = {key: value for key, value in given.items() if value is not None}
-    request = evaluation.Request(settings, url, model, api_key_env, route, serve, control, output)
+    aim = Aim(route, serve, url, model, api_key_env)
+    # A closed terminal or a `timeout` then keeps the evidence, as Ctrl-C does. `nohup` still has its way.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     with live_progress() as progress:
-        found = evaluation.preflight(request, Home.locate(), progress)
+        found = evaluation.preflight(aim, settings, control, output, Home.locate(), progress)
     document = found.result.model_dump(mode="json", exclude={"checks": {"__all__": {"exchanges"}}})
     document |= {"path": str(found.path), "sha256": found.sha256}
     if not found.ok:

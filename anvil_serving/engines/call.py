@@ -20,7 +20,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from anvil_serving.units import format_duration
 
 BODY_LIMIT = 32 << 20
-BLANK = "[secret]"
+_BLANK = "[secret]"
+_SHORTEST_SECRET = 4
+_LONGEST_EXCERPT = 300
 
 
 class Wire(BaseModel):
@@ -86,7 +88,14 @@ def error_message(body: str) -> str:
 
 
 def blanked(text: str, key: str | None) -> str:
-    return text.replace(key, BLANK).replace(json.dumps(key)[1:-1], BLANK) if key else text
+    """Also where the key is quoted in JSON, or where an excerpt ends inside it."""
+    if not key or len(key) < _SHORTEST_SECRET:
+        return text
+    text = text.replace(key, _BLANK).replace(json.dumps(key)[1:-1], _BLANK)
+    if key[:_SHORTEST_SECRET] in text:
+        for end in range(min(len(key), _LONGEST_EXCERPT), _SHORTEST_SECRET - 1, -1):
+            text = text.replace(f"{key[:end]}...", f"{_BLANK}...")
+    return text
 
 
 class Call:

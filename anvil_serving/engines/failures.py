@@ -122,18 +122,21 @@ _KNOWN = (
         ),
     ),
 )
-# What an engine writes of a trouble that it goes on to survive, and its echoes of settings and requests.
-_HARMLESS = r"\bNCCL INFO\b|\b(?:INFO|DEBUG|WARNING)\b|\w*Warning: |server_args=|non-default args|[Rr]etrying"
+# What an engine writes of a trouble that it goes on to survive, and its echoes of settings, requests and source lines.
+# It counts only ahead of a sign: NCCL's own errors end in "run with NCCL_DEBUG=INFO".
+_HARMLESS = r"\b(?:INFO|DEBUG|WARNING)\b|Warning: |server_args=|\bexcept "
 
 
 def diagnose(log: str) -> Cause | None:
     """The most telling known cause, at the first line that shows it."""
-    signs = [re.compile("|".join(known.signs), re.IGNORECASE) for known in _KNOWN]
-    lines = [line[-_LONGEST_LINE:] for line in plain(log).split("\n")]
-    suspects = [(number, line) for number, line in enumerate(lines, 1) if not re.search(_HARMLESS, line)]
-    for known, sign in zip(_KNOWN, signs, strict=True):
-        for number, line in suspects:
-            if sign.search(line):
-                text = line.strip().rpartition("\r")[2]
-                return Cause(kind=known.kind, summary=known.summary, line_number=number, line=text, advice=known.advice)
+    lines = [
+        (number, part[:_LONGEST_LINE].strip())
+        for number, line in enumerate(plain(log).split("\n"), 1)
+        for part in line.split("\r")
+    ]
+    for known in _KNOWN:
+        signs = re.compile("|".join(known.signs), re.IGNORECASE)
+        for number, line in lines:
+            if (sign := signs.search(line)) and not re.search(_HARMLESS, line[: sign.start()]):
+                return Cause(kind=known.kind, summary=known.summary, line_number=number, line=line, advice=known.advice)
     return None

@@ -103,6 +103,8 @@ class SGLang(OpenAI):
             return f"{total}{f' on each of {workers} workers' if workers > 1 else ''}: set {flag}"
         if facts.reason and re.match(_KV_CAP, facts.reason):
             return "give the KV cache more memory with --mem-fraction-static"
+        if (allowed := re.search(r"--max-running-requests is (\d+)", facts.reason or "")) and int(allowed[1]) >= wanted:
+            return "raise --mem-fraction-static"
         return f"set --max-running-requests {wanted}"
 
     def enough_context(self, wanted: int, facts: Facts, log: str) -> str | None:

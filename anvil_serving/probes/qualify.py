@@ -1,16 +1,17 @@
 """Running the preflight checks on a server, and keeping the evidence."""
 
-import secrets
+import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import JsonValue
 
 from anvil_serving import __version__
-from anvil_serving.engines.call import blanked
 from anvil_serving.engines.table import engine_for
+from anvil_serving.errors import Refused
 from anvil_serving.home import Home
 from anvil_serving.probes.checks.table import CHECKS
 from anvil_serving.probes.endpoint import Endpoint
@@ -27,7 +28,9 @@ from anvil_serving.probes.evidence import (
 from anvil_serving.probes.trial import CannotRun, Failed, Sent, Serving, Trial
 from anvil_serving.progress import Progress
 from anvil_serving.recipe.preflight import CheckName, PreflightSettings
-from anvil_serving.recipe.resolved import ResolvedServe
+from anvil_serving.recipe.resolved import Mode, ResolvedServe
+from anvil_serving.recipe.secrets import references, resolve
+from anvil_serving.routers.protocol import Reveal
 from anvil_serving.values import sha256, timestamp
 
 _INTERRUPTED = "could not run: the preflight was interrupted"
@@ -86,6 +89,8 @@ class Candidate:
     transition: int | None = None
     route: str | None = None
     gate: bool = False
+    secrets: Sequence[str] = field(default=(), repr=False)
+    """Besides the endpoints' keys: what a server might quote in an error."""
     changes: Callable[[], Sequence[str]] = tuple
     record: Callable[[Qualification], None] = lambda _: None
 
@@ -102,8 +107,17 @@ def qualify(
     transition: int | None = None,
 ) -> Qualification:
     """A transition's gate, on one serve that takes no traffic yet."""
-    candidate = Candidate(endpoint, [Backend(endpoint, serve, log)], mode, transition, gate=True)
+    hidden = secret_values(Mode(name="gate", serves={serve.name: serve}), resolve) if serve else []
+    candidate = Candidate(endpoint, [Backend(endpoint, serve, log)], mode, transition, gate=True, secrets=hidden)
     return run_checks(candidate, settings, home, progress)
+
+
+def secret_values(mode: Mode, reveal: Reveal) -> list[str]:
+    values = []
+    for secret in references(mode):
+        with suppress(Refused):
+            values.append(reveal(secret))
+    return list(filter(None, values))
 
 
 def run_checks(
@@ -111,7 +125,8 @@ def run_checks(
 ) -> Qualification:
     """Every check runs, whatever those before it found. The evidence is kept even if the run is interrupted."""
     started, folder = time.time(), home.folder("results")
-    trial = Trial(candidate.endpoint, [_serving(backend) for backend in candidate.backends], settings, progress)
+    serves = [_serving(backend) for backend in candidate.backends]
+    trial = Trial(candidate.endpoint, serves, settings, progress, candidate.secrets)
     names = [name for name in CHECKS if name in settings.checks]
     verdicts: list[Verdict] = []
     void: Sequence[str] = ()
@@ -132,7 +147,7 @@ def run_checks(
             ok=all(verdict.ok for verdict in verdicts) and not void and not partial,
             partial=partial,
             void=tuple(void),
-            subject=_tested(candidate, trial.serves),
+            subject=_tested(candidate, serves),
             settings=settings,
             control=control.file if control else None,
             checks=tuple(map(control.mark, verdicts) if control else verdicts),
@@ -163,13 +178,7 @@ def _run(name: CheckName, trial: Trial) -> Verdict:
     if replies and not any(sent.call.connected for sent in trial.sent):
         detail, ran = f"could not run: {trial.endpoint.url}: {replies[0].describe()}", False
     seconds = round(time.monotonic() - began, 3)
-    return Verdict(name=name, ok=ok, ran=ran, detail=_blank(detail, trial), seconds=seconds, exchanges=_collect(trial))
-
-
-def _blank(text: str, trial: Trial) -> str:
-    for endpoint in (trial.endpoint, *(serve.endpoint for serve in trial.serves)):
-        text = blanked(text, endpoint.api_key)
-    return text
+    return Verdict(name=name, ok=ok, ran=ran, detail=trial.blank(detail), seconds=seconds, exchanges=_collect(trial))
 
 
 def _collect(trial: Trial) -> tuple[Exchange, ...]:
@@ -185,7 +194,7 @@ def _exchange(sent: Sent, trial: Trial) -> Exchange:
         request=sent.body,
         status=reply.status,
         content_type=reply.headers.get("content-type"),
-        response=_blank(reply.text, trial),
+        response=trial.blank(reply.text),
         seconds=round(reply.seconds, 4),
         fault=reply.trouble or None,
     )
@@ -216,7 +225,7 @@ def _tested(candidate: Candidate, servings: Sequence[Serving]) -> Tested:
 
 def _keep(result: PreflightResult, folder: Path, started: float) -> Qualification:
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(started))
-    path = folder / f"preflight-{stamp}-{secrets.token_hex(3)}.json"
+    path = folder / f"preflight-{stamp}-{os.urandom(3).hex()}.json"
     content = encoded(result)
     write_new(path, content, 0o600)
     return Qualification(result, path, sha256(content))

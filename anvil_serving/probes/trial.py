@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pydantic import JsonValue
 
-from anvil_serving.engines.call import Call, Reply, excerpt
+from anvil_serving.engines.call import Call, Reply, blanked, excerpt
 from anvil_serving.engines.protocol import Facts
 from anvil_serving.probes.answer import Answer, Events, whole_answer
 from anvil_serving.probes.endpoint import Endpoint
@@ -73,6 +73,7 @@ class Trial:
     serves: Sequence[Serving]
     settings: PreflightSettings
     progress: Progress
+    secrets: Sequence[str] = field(default=(), repr=False)
     sent: list[Sent] = field(default_factory=list)
     """By the check under way."""
     reasons: bool | None = None
@@ -93,6 +94,12 @@ class Trial:
         if self.served_context is None:
             return f" (the server publishes no context length, so {ASSUMED_CONTEXT} was assumed: give --context)"
         return f" (limited to {self.context} of {self.served_context})" if self.context < self.served_context else ""
+
+    def blank(self, text: str) -> str:
+        keys = (self.endpoint.api_key, *(serve.endpoint.api_key for serve in self.serves), *self.secrets)
+        for key in sorted(filter(None, keys), key=len, reverse=True):
+            text = blanked(text, key)
+        return text
 
     def send(self, label: str, path: str, body: Body, *, prompt_tokens: int = 0, wave: int = 1) -> Sent:
         """The deadline allows for a slow server that takes a wave's requests one at a time."""

@@ -109,8 +109,19 @@ def _require_back(trial: Trial, phase: str, slots: int, idle: int | None, grace:
     """By the engine's count where it has one, and always by filling the slots again."""
     grace = min(grace, trial.settings.timeout or grace)
     after = f"{format_duration(grace)} after disconnects in {phase}"
+    _require_idle(trial, idle, grace, after)
+    _require_refilled(trial, phase, slots, grace, after)
+    # Those were disconnects too. What follows must find the slots free, or it would only wait in the queue.
+    _require_idle(trial, idle, grace, after)
+    trial.chat(Question("wait for a free slot", user("Say hello.")), 1).reply()
+
+
+def _require_idle(trial: Trial, idle: int | None, grace: float, after: str) -> None:
     if idle is not None and not wait_for(lambda: (_held(trial) or 0) <= idle, grace, every=0.1):
         raise Failed(f"{after}, the engine still holds {_held(trial)} requests; before, it held {idle}")
+
+
+def _require_refilled(trial: Trial, phase: str, slots: int, grace: float, after: str) -> None:
     deadline = time.monotonic() + grace
     back, refusal = 0, None
 

@@ -80,7 +80,8 @@ def longest_prompt(trial: Trial) -> int:
     """The context, less the room for an answer and for the ruler's error."""
     if trial.reasons is None:
         trial.ask(Question("seeing whether it reasons", user(CAPITAL)))
-    room = min(trial.settings.reasoning_tokens, 4096, trial.context // 4) if trial.reasons else 64
+    room = min(trial.settings.reasoning_tokens, 4096, trial.context // 4) if trial.reasons else 0
+    room = max(room, min(trial.settings.max_tokens, trial.context // 8))
     tokens = int((trial.context - room) * 0.98)
     if tokens < _SMALLEST_PROMPT:
         raise CannotRun(f"a context of {trial.context} tokens leaves no room for a long prompt")

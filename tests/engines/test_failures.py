@@ -1,0 +1,69 @@
+import subprocess
+
+import pytest
+
+from anvil_serving.engines.failures import diagnose
+
+ORDINARY = """\
+INFO 12-25 19:08:31 [pynccl.py:111] vLLM is using nccl==2.27.5
+[2026-09-05 04:10:00 TP0] sglang is using nccl==2.27.5
+[2026-09-05 04:10:00] server_args=ServerArgs(nccl_port=None, enable_nccl_nvls=False, help='CUDA out of memory')
+host:71:71 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct
+host:71:71 [0] NCCL INFO Call to bind failed: Address already in use
+host:71:71 [0] misc/ibvwrap.cc:94 NCCL WARN Call to ibv_open_device failed
+NCCL version 2.27.5+cuda12.9
+TORCH_NCCL_ASYNC_ERROR_HANDLING=1 NCCL_DEBUG=WARN NCCL_SHM_DISABLE=0
+[rank0]:[W905 ProcessGroupNCCL.cpp:1524] Warning: WARNING: destroy_process_group() was not called before program exit
+INFO [gpu_model_runner.py] If you run out of memory, lower `gpu_memory_utilization`.
+INFO [shm_broadcast.py:466] No available shared memory broadcast block found in 60 seconds.
+WARNING [_custom_ops.py:20] Failed to import from vllm._C with ImportError: libcuda.so.1: cannot open shared object file
+resource_tracker: There appear to be 1 leaked shared_memory objects to clean up at shutdown
+load_tensors: loading gated delta net layers
+    except torch.OutOfMemoryError:
+"""
+FAILURES = [
+    ("out_of_memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."),
+    ("out_of_memory", "(EngineCore pid=9) ERROR [core.py:1] ValueError: No available memory for the cache blocks."),
+    ("out_of_memory", "ValueError: Free memory on device cuda:0 (3.1/80.0 GiB) on startup is less than desired GPU"),
+    ("out_of_memory", "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."),
+    ("out_of_memory", "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 9 MiB: cudaMalloc failed: out of memory"),
+    ("out_of_memory", "MemoryError"),
+    ("nccl", "RuntimeError: NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)"),
+    ("nccl", "torch.distributed.DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1970, unhandled cuda error"),
+    ("nccl", "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)"),
+    ("shared_memory", "NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)"),
+    ("shared_memory", "RuntimeError: Insufficient space in /dev/shm for the ring: 160 MiB required, 64 MiB free."),
+    ("unknown_flag", "launch_server.py: error: unrecognized arguments: --tp-sise 2 --log-level INFO"),
+    ("unknown_flag", "Error: No such option: --fast"),
+    ("gated_model", "OSError: You are trying to access a gated repo."),
+    ("port_in_use", "ERROR:    [Errno 98] error while attempting to bind on address ('::', 1): address already in use"),
+    ("port_in_use", "Bind for 127.0.0.1:30000 failed: port is already allocated"),
+    ("no_nvidia_runtime", 'could not select device driver "nvidia" with capabilities: [[gpu]]'),
+    ("no_nvidia_runtime", "RuntimeError: Found no NVIDIA driver on your system."),
+    ("no_nvidia_runtime", "CDI device injection failed: unresolvable CDI devices nvidia.com/gpu=0"),
+]
+
+
+def test_an_ordinary_start_up_raises_no_alarm():
+    assert diagnose(ORDINARY) is None
+
+
+@pytest.mark.parametrize(("kind", "line"), FAILURES)
+@pytest.mark.parametrize("form", ["{}\n", "\x1b[31m{}\x1b[0m\r\n", "Loading 10%\r{}\nexiting\n"])
+def test_a_known_cause_is_named_with_its_line(kind, line, form):
+    cause = diagnose(ORDINARY + form.format(line))
+    assert (cause.kind, cause.line, cause.line_number) == (kind, line, ORDINARY.count("\n") + 1)
+
+
+@pytest.mark.parametrize("root", ["out_of_memory", "shared_memory"])
+def test_the_root_is_named_and_not_the_nccl_error_that_it_caused(root):
+    lines = dict(reversed(FAILURES))
+    assert diagnose(f"{lines['nccl']}\n{lines[root]}\n").kind == root
+
+
+def test_real_llamacpp_names_its_unknown_flag_and_its_taken_port_and_nothing_on_a_good_start(llama):
+    port = llama.start().rpartition(":")[2]
+    assert diagnose(llama.log.read_text()) is None
+    for kind, flags in (("unknown_flag", ["--no-such-flag"]), ("port_in_use", ["-m", llama.gguf, "--port", port])):
+        output = subprocess.run([llama.server, *flags], capture_output=True, text=True, timeout=60)
+        assert diagnose(output.stdout + output.stderr).kind == kind
