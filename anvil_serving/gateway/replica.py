@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -33,8 +34,9 @@ class Replica:
         self._wake = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._misses = 0
+        self._checked_at = 0.0
         # The checks keep one connection open, so a serve that dies is noticed at once.
-        self.pool = Pool(spec.url, self._wake.set)
+        self.pool = Pool(spec.url, self._hung_up)
         self.finding = Finding("unchecked", "not checked yet")
         self.work: set[Work] = set()
         self.drained = False
@@ -120,6 +122,11 @@ class Replica:
         log.info("%r", f"{self.spec.name} is ready" if finding.state == "ready" else self.trouble)
         self._on_change()
 
+    def _hung_up(self) -> None:
+        # A serve that hangs up after every answer must not be checked in a tight loop.
+        delay = self._checked_at + _CHECK_EJECTED_EVERY - time.monotonic()
+        asyncio.get_running_loop().call_later(max(delay, 0), self._wake.set)
+
     async def _keep_checking(self) -> None:
         while True:
             pause = _CHECK_EVERY if self.state == "ready" else _CHECK_EJECTED_EVERY
@@ -128,7 +135,7 @@ class Replica:
                     await self._wake.wait()
             self._wake.clear()
             if not self.drained:
-                self.heard = False
+                self.heard, self._checked_at = False, time.monotonic()
                 self._weigh(await identify(self.pool, self.request_lines, self.spec.model, self._health_timeout))
             if self.suspected:
                 self.suspected = False

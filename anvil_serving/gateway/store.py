@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from anvil_serving.errors import InvalidInput
+from anvil_serving.gateway import keys
 from anvil_serving.gateway.wire import RouteSpec
 from anvil_serving.home import Home, write_atomically
 
@@ -57,7 +58,8 @@ class Store:
         return self._read("routes.json", SavedRoutes)
 
     def token(self) -> str | None:
-        return (self._content("token") or b"").decode("utf-8-sig", "replace").strip() or None
+        token = (self._content("token") or b"").decode("utf-8-sig", "replace").strip()
+        return keys.checked(token, str(self.path("token"))) if token else None
 
     def save_settings(self, settings: Settings) -> None:
         self._write("settings.json", msgspec.json.format(msgspec.json.encode(settings)))

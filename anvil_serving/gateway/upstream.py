@@ -68,6 +68,8 @@ class Upstream(asyncio.Protocol):
         self._open_lane = None
         try:
             self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError:
+            raise
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._break("its answer is not HTTP")
             return

@@ -12,8 +12,9 @@ from anvil_serving.gateway.store import Store
 from anvil_serving.gateway.wire import SERVE_HEADER, Change, Policy, RouteReport, RouteSpec, ServeSpec, Target
 from anvil_serving.home import Home
 from anvil_serving.recipe.routing import Router
+from anvil_serving.routers.calls import key_of
 from anvil_serving.routers.protocol import Backend, Binding, Entrance, Reveal, RouteState, Running
-from anvil_serving.values import Check
+from anvil_serving.values import Check, failed, passed, warned
 from anvil_serving.waiting import wait_for
 
 _SWITCH_SECONDS = 5
@@ -31,8 +32,8 @@ class BuiltinRouter:
         try:
             Remote(self._url).greet()
         except AnvilError as error:
-            return [_failed("router", error)]
-        up = Check(name="router", ok=True, detail=f"the built-in router answers at {self._url}")
+            return [_failed_by("router", error)]
+        up = passed("router", f"the built-in router answers at {self._url}")
         return [up, *self._prove_token(bindings), self._prove_client_key()]
 
     def observe(self, bindings: Sequence[Binding]) -> Sequence[RouteState]:
@@ -89,16 +90,16 @@ class BuiltinRouter:
         # The serves have no address yet, and only the aliases matter to the router's answer.
         unplaced = (ServeSpec("unplaced", "unplaced", "http://127.0.0.1", None),)
         change = Change(str(self._home.path), tuple(RouteSpec(binding.alias, unplaced) for binding in bindings))
-        accepted = Check(name="router token", ok=True, detail=f"{self._token_source()} may change routes")
+        accepted = passed("router token", f"{self._token_source()} may change routes")
         try:
             self._admin().rehearse(change)
         except AnvilError as error:
             if error.code == "router_unauthorized":
                 detail = f"the router answers 401 to {self._token_source()}; it needs the one that `router up` had"
-                return [Check(name="router token", ok=False, detail=detail)]
+                return [failed("router token", detail)]
             if error.code == "alias_taken":
-                return [accepted, Check(name="router aliases", ok=False, detail=f"{error.cause}, another home")]
-            return [_failed("router token", error)]
+                return [accepted, failed("router aliases", f"{error.cause}, another home")]
+            return [_failed_by("router token", error)]
         return [accepted]
 
     def _prove_client_key(self) -> Check:
@@ -107,16 +108,16 @@ class BuiltinRouter:
             Remote(self._url, self._client_key()).list_models()
         except AnvilError as error:
             if error.code != "router_unauthorized":
-                return _failed(name, error)
+                return _failed_by(name, error)
             detail = f"the router answers 401 to {key}" if key else "the router wants a client key: set router.api_key"
-            return Check(name=name, ok=False, detail=detail)
-        return Check(name=name, ok=True, detail=f"{key} is accepted" if key else "none is needed")
+            return failed(name, detail)
+        return passed(name, f"{key} is accepted" if key else "none is needed")
 
     def _token_source(self) -> str:
         return f"the token {self._config.token}" if self._config.token else "the home's token"
 
     def _admin(self) -> Remote:
-        named = self._reveal(self._config.token) if self._config.token else None
+        named = key_of(self._config.token, self._reveal)
         if not (token := named or Store(self._home).token() or os.environ.get(keys.TOKEN_VARIABLE)):
             raise Refused(
                 "router_token_missing",
@@ -126,15 +127,14 @@ class BuiltinRouter:
         return Remote(self._url, keys.checked(token, "router.token"))
 
     def _client_key(self) -> str | None:
-        key = self._reveal(self._config.api_key) if self._config.api_key else None
-        return keys.checked(key, "router.api_key") if key else None
+        return key_of(self._config.api_key, self._reveal)
 
     def _route(self, binding: Binding) -> RouteSpec:
         fallback = self._serve(binding.fallback) if binding.fallback else None
         return RouteSpec(binding.alias, tuple(map(self._serve, binding.backends)), fallback, _policy(binding))
 
     def _serve(self, backend: Backend) -> ServeSpec:
-        key = self._reveal(backend.api_key) if backend.api_key else None
+        key = key_of(backend.api_key, self._reveal)
         return ServeSpec(backend.name, backend.instance, backend.url, backend.model, backend.concurrency, key or None)
 
 
@@ -151,14 +151,14 @@ def router_checks(home: Home) -> list[Check]:
         if not daemon.running(store):
             fix = "start it with `anvil-serving router up`"
             if settings.detached:
-                return [Check(name="router", ok=False, detail=f"the built-in router has died; {fix}")]
+                return [failed("router", f"the built-in router has died; {fix}")]
             needed = bool(store.routes().routes)
             detail = f"the built-in router is not running; {'it has routes: ' if needed else 'to use it, '}{fix}"
-            return [Check(name="router", ok=True, warning=needed, detail=detail)]
+            return [(warned if needed else passed)("router", detail)]
         Remote(settings.url).greet(timeout=1)
     except AnvilError as error:
-        return [_failed("router", error)]
-    up = Check(name="router", ok=True, detail=f"the built-in router answers at {settings.url}")
+        return [_failed_by("router", error)]
+    up = passed("router", f"the built-in router answers at {settings.url}")
     return [up, _token_check(store, settings.url)]
 
 
@@ -169,12 +169,12 @@ def _token_check(store: Store, url: str) -> Check:
         Remote(url, keys.checked(named or store.token() or "", source)).rehearse(Change())
     except AnvilError as error:
         fix = "Correct it, or run `anvil-serving router down` and `router up`."
-        return Check(name="router token", ok=False, detail=f"{source} is not accepted: {error} {fix}")
-    return Check(name="router token", ok=True, detail=f"{source} is accepted")
+        return failed("router token", f"{source} is not accepted: {error} {fix}")
+    return passed("router token", f"{source} is accepted")
 
 
-def _failed(name: str, error: AnvilError) -> Check:
-    return Check(name=name, ok=False, detail=f"{error} Next: {error.next}" if error.next else str(error))
+def _failed_by(name: str, error: AnvilError) -> Check:
+    return failed(name, f"{error} Next: {error.next}" if error.next else str(error))
 
 
 def _policy(binding: Binding) -> Policy:

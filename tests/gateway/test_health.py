@@ -1,4 +1,5 @@
 import signal
+import time
 
 import pytest
 
@@ -90,6 +91,20 @@ def test_a_connection_that_the_serve_closed_as_it_was_used_again_costs_no_reques
 
     router.route(serve(server := standin(answer)))
     assert router.chat().status_code == 200
+
+
+def test_a_serve_that_hangs_up_after_every_answer_is_not_checked_in_a_tight_loop(router, standin):
+    server, checked = standin(), []
+
+    def listing(reply):
+        checked.append(time.monotonic())
+        reply.whole({"data": [{"id": "m"}]})
+        reply.hang_up()
+
+    server.listing = listing
+    router.route(serve(server))
+    assert wait_for(lambda: len(checked) >= 6, 30)
+    assert checked[5] - checked[0] > 0.4
 
 
 def test_slow_checks_eject_nothing_while_the_serve_produces_tokens_and_do_once_it_stops(anvil, standin):

@@ -7,9 +7,18 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.gateway.running import Running
+from tests.gateway.running import Running, events
+from tests.mode.forked import Forked
 from tests.rigs.crowd import Crowd
 from tests.rigs.pacer import free_port
+
+
+@pytest.fixture
+def anvil(tmp_path):
+    """Two hundred starts of the installed command would take minutes."""
+    command = Forked(tmp_path)
+    yield command
+    command.close()
 
 
 @pytest.fixture
@@ -25,7 +34,7 @@ def crowd(router):
 @pytest.fixture
 def recipe(anvil, router, pacer_binary):
     def write(name, serves=("primary",), port=None, broken=False, **route):
-        flags = {"--port": "${{ port }}", "--model": "${{ served_as }}", "--itl-ms": 80, "--no-such-flag": broken}
+        flags = {"--port": "${{ port }}", "--model": "${{ served_as }}", "--itl-ms": 50, "--no-such-flag": broken}
         each = {"runtime": "process", "command": [str(pacer_binary)], "flags": flags, "served_as": f"model-{name}"}
         document = {
             "version": 1,
@@ -44,12 +53,12 @@ def test_fifty_side_by_side_swaps_and_rollbacks_fail_and_truncate_no_request(anv
     anvil.apply("mode", "enter", recipe("blue", ["blue"]))
     green = recipe("green", ["green"])
     with crowd.running():
-        for _ in range(25):
+        for _ in range(50):
             assert anvil.apply("mode", "enter", green).json["mode"] == "green"
             assert anvil.apply("mode", "leave").json["mode"] == "blue"
     assert set(crowd.outcomes) == {"complete"}
     serves = [stream.serve for stream in sorted(crowd.streams, key=lambda stream: stream.began)]
-    assert sum(one != following for one, following in pairwise(serves)) >= 50
+    assert sum(one != following for one, following in pairwise(serves)) >= 100
 
 
 def test_a_conflicting_swap_with_hold_fails_no_request_whether_it_succeeds_or_is_rolled_back(anvil, recipe, crowd):
@@ -57,7 +66,8 @@ def test_a_conflicting_swap_with_hold_fails_no_request_whether_it_succeeds_or_is
     anvil.apply("mode", "enter", recipe("old", port=port))
     new, broken = recipe("new", port=port, hold="2m"), recipe("broken", port=port, broken=True)
     with crowd.running():
-        assert "--allow-interruption" in (approval := anvil.approval("mode", "enter", new))
+        approval = anvil.approval("mode", "enter", new)
+        assert "--allow-interruption" in approval
         anvil(*approval)
         assert anvil.apply("mode", "enter", broken, expect=4).json["mode"] == "new"
         assert anvil.apply("mode", "leave").json["mode"] == "old"
@@ -82,3 +92,11 @@ def test_killing_one_of_two_replicas_fails_only_the_streams_under_way_on_it(anvi
     assert len(failed) <= 64
     assert all(stream.began < ejected for stream in failed)
     assert router.metric("requests_total", outcome="cut") == len(failed)
+
+
+def test_a_stream_that_outlasts_the_drain_time_is_reported_as_cut_and_ends_with_an_error(anvil, router, recipe):
+    anvil.apply("mode", "enter", recipe("old", drain="200ms"))
+    endless = router.later(stream=True, max_tokens=100_000)
+    assert router.reaches("in_flight", 1)
+    assert anvil.apply("mode", "enter", recipe("new", drain="200ms")).json["cut_streams"] == 1
+    assert events(endless.result())[-1]["error"]["code"] == "stream_interrupted"
