@@ -194,6 +194,7 @@ def test_flags_that_cannot_take_effect_are_refused(anvil, tmp_path):
     assert "has several serves" in refusal(tmp_path, recipe=two)
     assert "has no serve d" in refusal(tmp_path, recipe=two, serve="d")
     assert "claims no GPU" in refusal(tmp_path, recipe=two, serve="c")
+    assert "not an executable file" in refusal(tmp_path, cpu=True, python="~no-such-user/python")
     assert "not a duration" in anvil("gpu", "probe", "--timeout", "soon", expect=2).err
 
 

@@ -81,7 +81,7 @@ def _typed(text: str) -> Sequence[str]:
 
 def _on_host(python: str | None) -> str:
     """A link is not resolved: a virtual environment's Python is one."""
-    return str(Path(python).expanduser().absolute()) if python and os.sep in python else python or sys.executable
+    return str(Path(python).absolute()) if python and os.sep in python else python or sys.executable
 
 
 def _chosen(mode: Mode, name: str | None) -> ResolvedServe:
