@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from anvil_serving.errors import InvalidInput
 
@@ -131,11 +133,15 @@ def _conversation(entry: object) -> Conversation | None:
         return None
     if isinstance(system := fields.get("system"), str) and system:
         messages.insert(0, {"role": "system", "content": system})
-    limit = fields.get("max_tokens")
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise ValueError(f"max_tokens must be a whole number above 0, not {json.dumps(limit)[:40]}")
     _require_shallow([messages, fields.get("tools")], MAX_DEPTH)
-    return Conversation(messages, fields.get("tools"), limit)
+    return Conversation(messages, fields.get("tools"), _limit(fields.get("max_tokens")))
+
+
+def _limit(value: object) -> int | None:
+    try:
+        return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=1)] | None, strict=False)  # type: ignore[no-any-return]
+    except msgspec.ValidationError as error:
+        raise ValueError(f"max_tokens must be a whole number above 0: {error}") from error
 
 
 def _message(turn: object) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The levels of a benchmark: warm up, run, repeat, or search."""
 
 import math
+from collections import deque
 from dataclasses import replace
 
 from anvil_serving.eval.benchmark.calibration import explain
@@ -120,11 +121,11 @@ class Sweep:
 
 
 class _Ticker:
-    """Throughput since the last update, and the latency of the requests that ended most recently."""
+    """Throughput over the last few seconds, and the latency of the requests that ended most recently."""
 
     def __init__(self, job: Job, progress: Progress) -> None:
         self._job, self._progress = job, progress
-        self._last = Update(0, [], 0, 0)
+        self._marks = deque([(0.0, 0)], maxlen=8)
         self._completed = self._failed = self._tokens = self._chunks = 0
         self._ttft_ms: float | None = None
 
@@ -136,9 +137,10 @@ class _Ticker:
         self._chunks += sum(row.chunks for row in good)
         if good:
             self._ttft_ms = distribution((row.ttft_us or 0) / 1000 for row in good).p50
-        tokens = (update.chunks - self._last.chunks) * (self._tokens / self._chunks if self._chunks else 1)
-        pace = tokens / max(update.seconds - self._last.seconds, 1e-3)
-        self._last = update
+        then, chunks = self._marks[0]
+        tokens = (update.chunks - chunks) * (self._tokens / self._chunks if self._chunks else 1)
+        pace = tokens / max(update.seconds - then, 1e-3)
+        self._marks.append((update.seconds, update.chunks))
         job = self._job
         whole = f"of {job.requests}" if job.requests else f"at {update.seconds:.0f} of {job.duration:g}s"
         status = _status(self._completed, self._failed, pace, self._ttft_ms)

@@ -58,6 +58,11 @@ def test_a_bad_dataset_is_refused_with_the_place_and_the_cause(tmp_path, content
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize("limit", ["40", "40.0", '"40"'])
+def test_a_conversations_own_limit_is_read_however_a_spreadsheet_wrote_it(tmp_path, limit):
+    assert read(tmp_path, f'{{"prompt": "hi", "max_tokens": {limit}}}').conversations[0].max_tokens == 40
+
+
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "large.json").open("wb") as file:
         file.truncate(dataset.MAX_BYTES + 1)
