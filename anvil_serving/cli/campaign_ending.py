@@ -6,7 +6,7 @@ from anvil_serving.cli.comparison import show_answer
 from anvil_serving.cli.gate import typed_command
 from anvil_serving.cli.output import error_document, finish, say, show_checks, show_error
 from anvil_serving.errors import AnvilError, Exit
-from anvil_serving.eval.campaign.conduct import Ending
+from anvil_serving.eval.campaign.conduct import Ending, restored
 from anvil_serving.eval.campaign.folder import REPORT_NAME, Folder
 from anvil_serving.eval.campaign.outlook import Outlook
 from anvil_serving.eval.campaign.record import ArmRecord, CampaignRecord
@@ -51,9 +51,9 @@ def finish_idle(outlook: Outlook, comparison: Comparison | None, as_json: bool) 
 
 def _verdict(record: CampaignRecord, ending: Ending) -> tuple[Exit, AnvilError | None]:
     back, stop = ending.restoration, ending.stopped_by
-    if back.outcome == "unfinished":
-        fault = back.obstacle or back.fault
-        cause = "\n".join(filter(None, (stop and str(stop), fault and fault.message, fault and fault.cause)))
+    if not restored(back):
+        faults = [text for fault in (back.fault, back.obstacle) if fault for text in (fault.message, fault.cause)]
+        cause = "\n".join(str(text) for text in (stop, *faults) if text)
         message = "The mode from before the campaign is not back and verified."
         error = AnvilError("unfinished", message, cause=cause, now=back.now, next="anvil-serving mode recover")
         return Exit.UNFINISHED, error

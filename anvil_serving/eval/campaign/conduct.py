@@ -27,6 +27,11 @@ class Ending:
     comparison: Comparison | None
 
 
+def restored(outcome: Outcome) -> bool:
+    """A return that was rolled back has left the last arm serving."""
+    return outcome.outcome in ("verified", "unchanged")
+
+
 def conduct(outlook: Outlook, approval: Approval, command: str) -> Ending:
     """Raises only while nothing has changed."""
     host, folder = outlook.host, outlook.folder
@@ -80,7 +85,7 @@ def _begin(folder: Folder, host: Host, trip: Excursion) -> None:
 
 def _note_restoration(folder: Folder, trip: Excursion, outcome: Outcome) -> None:
     if folder.record.sittings and (sitting := folder.record.sittings[-1]).excursion == trip.id:
-        verified, checks = outcome.outcome != "unfinished", tuple(outcome.checks)
+        verified, checks = restored(outcome), tuple(outcome.checks)
         proof = Restoration(mode=sitting.mode, transition=outcome.transition, verified=verified, checks=checks)
         folder.amend_sitting(sitting.model_copy(update={"restoration": proof}))
 

@@ -122,7 +122,7 @@ class Visits:
         earlier, workload = visits[-1].results, re.sub(r"[^A-Za-z0-9_.]+", "-", chosen.workload.name)[:60]
         name = f"results/{len(visits):03}.{len(earlier) + 1}-{turn.arm}-{workload}.json"
         self.folder.amend_visit(results=(*earlier, self.folder.keep(name, saved.path)))
-        if saved.result.partial:
+        if saved.interrupted:
             raise Interrupted("a signal")
         if saved.result.void:
             raise Setback(
