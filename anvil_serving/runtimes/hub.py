@@ -71,12 +71,12 @@ def _download(model: Model) -> None:
     total = weights.missing_bytes(model, sizes)
     counts: dict[int, float] = {}
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):
         """The library keeps one bar of bytes received and one of bytes written. The one ahead is reported."""
 
         def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
             self.in_bytes = options.get("unit") == "B"
-            super().__init__(*args, **{**options, "disable": True})
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             if self.in_bytes and n:

@@ -10,10 +10,13 @@ from anvil_serving.authoring.patch_check import check_patches
 from anvil_serving.authoring.pin import pin_recipe
 from anvil_serving.authoring.pin_patches import carry
 from anvil_serving.errors import Failure, Refused
+from anvil_serving.home import Home
 from anvil_serving.progress import Progress
 from anvil_serving.recipe.load import load_recipe
 from anvil_serving.recipe.models import Patch
 from anvil_serving.runtimes.docker import registry
+from anvil_serving.runtimes.protocol import Instance
+from anvil_serving.runtimes.table import open_runtime
 from anvil_serving.values import sha256
 from tests.rigs.hub import COMMIT
 
@@ -70,6 +73,13 @@ def test_a_mutable_tag_becomes_its_index_with_manifest_time_cuda_and_source_show
         assert fact in shown
     assert not docker.has(here)
     assert load_recipe(path).mode.serves["a"].models["draft"].revision == COMMIT
+
+    serve = load_recipe(path).mode.serves["a"]
+    runtime = open_runtime("docker", Home(anvil.home), {}.get)
+    (check,) = runtime.prove(Instance(id="a-1", serve=serve, port=1), offline=False)
+    assert f"index {index}, manifest {split(here)[1]}" in check.detail
+    runtime.fetch(serve, Progress())
+    assert runtime.prove(Instance(id="a-1", serve=serve, port=1), offline=True)[0].ok
 
     assert pin(path).written == ()
     assert pin(path, "check", "linux/s390x").images[0].identity.manifest == split(other)[1]

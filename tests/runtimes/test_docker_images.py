@@ -44,6 +44,8 @@ def test_a_registry_that_is_down_is_told_from_an_image_that_does_not_exist(docke
         return type(raised.value), raised.value.code
 
     absent = f"{engine.registry}/pacer@sha256:{'2' * 64}"
+    (check,) = docker.runtime.prove(docker.instance(image=absent), offline=False)
+    assert check.warning and "has no such image" in check.detail
     assert failure(absent) == (Failure, "image_not_found")
     assert failure(f"sha256:{'2' * 64}") == (Failure, "image_missing")
     engine.stop_registry()

@@ -9,7 +9,7 @@ from anvil_serving.authoring.importing.service import Running, Spec
 from anvil_serving.errors import Failure, InvalidInput, Refused
 from anvil_serving.home import Home
 from anvil_serving.runtimes.docker import gpus
-from anvil_serving.runtimes.docker.container import Container, variables
+from anvil_serving.runtimes.docker.container import BEYOND_RECIPES, Container, variables
 from anvil_serving.runtimes.docker.daemon import Daemon, Json
 from anvil_serving.runtimes.docker.images import Image, Images
 from anvil_serving.runtimes.docker.neighbours import DockerNeighbourhood
@@ -18,15 +18,6 @@ from anvil_serving.runtimes.docker.site import HOME_LABEL
 
 _DEFAULT_SHM = 64 << 20
 _MANAGED_LABELS = ("com.docker.compose.", "desktop.docker.io/", "anvil-serving.")
-_BEYOND_RECIPES = {
-    **{"Privileged": "--privileged", "PidMode": "--pid", "UTSMode": "--uts", "UsernsMode": "--userns"},
-    **{"CapDrop": "--cap-drop", "GroupAdd": "--group-add", "Dns": "--dns", "DnsSearch": "--dns-search"},
-    **{"DnsOptions": "--dns-option", "Sysctls": "--sysctl", "NanoCpus": "--cpus", "CpuShares": "--cpu-shares"},
-    **{"CpuQuota": "--cpu-quota", "CpusetMems": "--cpuset-mems", "Links": "--link", "PidsLimit": "--pids-limit"},
-    **{"MemoryReservation": "--memory-reservation", "OomKillDisable": "--oom-kill-disable"},
-    **{"OomScoreAdj": "--oom-score-adj", "CgroupParent": "--cgroup-parent", "StorageOpt": "--storage-opt"},
-    **{"DeviceCgroupRules": "--device-cgroup-rule", "BlkioWeight": "--blkio-weight"},
-}
 
 
 def read_container(name: str, home: Home) -> Source:
@@ -39,7 +30,7 @@ def read_container(name: str, home: Home) -> Source:
         raise Refused("already_managed", message, next="anvil-serving mode status")
     image = Images(daemon, home).named(container.image) or Image(container.image, (), (), {}, None)
     spec = {"image": _pin(container, image), **_launch(container, image.config), **_settings(container, image.config)}
-    spec |= {flag: True for key, flag in _BEYOND_RECIPES.items() if container.host.get(key)}
+    spec |= {flag: True for key, flag in BEYOND_RECIPES.items() if container.host.get(key)}
     running = Running(tuple(image.config.get("Entrypoint") or ()), _listening(container, home))
     offer = Offer(
         name=container.labels.get("com.docker.compose.service") or container.name,

@@ -13,7 +13,7 @@ from typing import Any
 from anvil_serving.recipe.launch import Rendered
 from anvil_serving.runtimes.disk import on_disk
 from anvil_serving.runtimes.docker import arguments, gpus, patches, spec
-from anvil_serving.runtimes.docker.container import Container, variables
+from anvil_serving.runtimes.docker.container import BEYOND_RECIPES, Container, variables
 from anvil_serving.runtimes.docker.daemon import Json
 from anvil_serving.runtimes.docker.files import Files, under
 from anvil_serving.runtimes.docker.reference import shorten
@@ -44,19 +44,6 @@ _SETTINGS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("mem_limit", "Memory", int),
     ("cpuset", "CpusetCpus", str),
 )
-_BEYOND_RECIPES = {
-    "Privileged": "--privileged",
-    "PidMode": "--pid",
-    "UTSMode": "--uts",
-    "UsernsMode": "--userns",
-    "CapDrop": "--cap-drop",
-    "GroupAdd": "--group-add",
-    "Dns": "--dns",
-    "Sysctls": "--sysctl",
-    "NanoCpus": "--cpus",
-    "CpusetMems": "--cpuset-mems",
-    "Links": "--link",
-}
 
 
 def compare(
@@ -220,7 +207,7 @@ def _security_options(host: Json) -> list[str]:
 
 
 def _lost(container: Container, instance: Instance) -> Iterator[str]:
-    if beyond := [flag for name, flag in _BEYOND_RECIPES.items() if container.host.get(name)]:
+    if beyond := [flag for name, flag in BEYOND_RECIPES.items() if container.host.get(name)]:
         yield f"created again from the recipe, it will run without {', '.join(beyond)}"
     yield from _differ("restart", container.restart, instance.serve.restart)
     addresses = {address for _, address, port in container.published() if port == instance.port}

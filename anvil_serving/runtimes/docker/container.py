@@ -18,6 +18,32 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 KILL_DEADLINE = 30.0
+BEYOND_RECIPES = {
+    "Privileged": "--privileged",
+    "PidMode": "--pid",
+    "UTSMode": "--uts",
+    "UsernsMode": "--userns",
+    "CapDrop": "--cap-drop",
+    "GroupAdd": "--group-add",
+    "Dns": "--dns",
+    "DnsSearch": "--dns-search",
+    "DnsOptions": "--dns-option",
+    "Sysctls": "--sysctl",
+    "NanoCpus": "--cpus",
+    "CpuShares": "--cpu-shares",
+    "CpuQuota": "--cpu-quota",
+    "CpusetMems": "--cpuset-mems",
+    "Links": "--link",
+    "PidsLimit": "--pids-limit",
+    "MemoryReservation": "--memory-reservation",
+    "OomKillDisable": "--oom-kill-disable",
+    "OomScoreAdj": "--oom-score-adj",
+    "CgroupParent": "--cgroup-parent",
+    "StorageOpt": "--storage-opt",
+    "DeviceCgroupRules": "--device-cgroup-rule",
+    "BlkioWeight": "--blkio-weight",
+}
+"""Settings that no recipe can hold, and the option of `docker run` for each."""
 
 _FRAME = struct.Struct(">BxxxL")
 _EVENTS_REMEMBERED = 256

@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from anvil_serving.deadline import Overdue, within
 from anvil_serving.errors import AnvilError, Failure
 from anvil_serving.recipe.models import Mount
 from anvil_serving.runtimes.docker import creation, spec
 from anvil_serving.runtimes.docker.files import under
-from anvil_serving.runtimes.docker.reference import is_image_id, shorten
+from anvil_serving.runtimes.docker.reference import Reference, is_image_id, shorten
 from anvil_serving.runtimes.docker.site import Site
 from anvil_serving.runtimes.protocol import Instance
 from anvil_serving.values import Check, sha256
+
+if TYPE_CHECKING:
+    from anvil_serving.runtimes.docker.registry import Manifest
+
+_LOOK_UP_DEADLINE = 3.0
 
 Finding = tuple[str, bool | None, str]
 """What it is about, whether it holds (None: it will be made to), and the detail."""
@@ -29,6 +36,20 @@ def prove(site: Site, instance: Instance, *, offline: bool) -> list[Check]:
     ]
 
 
+def look_up(site: Site, pin: str) -> "Manifest | str":
+    """What the registry says of a pin, or why it says nothing. It is asked once."""
+    from anvil_serving.runtimes.docker.registry import Registry
+
+    if pin not in site.looked_up:
+        try:
+            site.looked_up[pin] = within(_LOOK_UP_DEADLINE, Registry(Reference.parse(pin), site.daemon).manifest)
+        except Overdue:
+            site.looked_up[pin] = f"its registry gave no answer in {_LOOK_UP_DEADLINE:g}s"
+        except AnvilError as error:
+            site.looked_up[pin] = error.cause or error.message
+    return site.looked_up[pin]
+
+
 def _image(site: Site, instance: Instance, offline: bool) -> Finding:
     pin = str(instance.serve.image)
     if site.images.find(pin):
@@ -37,7 +58,10 @@ def _image(site: Site, instance: Instance, offline: bool) -> Finding:
         return "image", False, f"{shorten(pin)} is not on this host, and an image id cannot be pulled"
     if offline:
         return "image", False, f"{shorten(pin)} is no longer on this host: docker pull {pin}"
-    return "image", True, f"{shorten(pin)} will be pulled before anything stops"
+    found, pulled = look_up(site, pin), f"{shorten(pin)} will be pulled before anything stops"
+    if isinstance(found, str):  # Only a warning: the daemon may have a mirror or a proxy that we lack.
+        return "image", None, f"{pulled}, which may fail: {found}"
+    return "image", True, pulled + (f" (index {found.index}, manifest {found.digest})" if found.index else "")
 
 
 def _in_docker(site: Site, instance: Instance, offline: bool) -> Iterator[Finding]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from anvil_serving.deadline import Overdue, within
 from anvil_serving.errors import AnvilError, Failure, InfrastructureFailure
 from anvil_serving.home import Home
 from anvil_serving.progress import Progress
@@ -13,12 +12,10 @@ from anvil_serving.runtimes.docker import arguments, creation, patches, proof, s
 from anvil_serving.runtimes.docker.container import Container, stuck
 from anvil_serving.runtimes.docker.daemon import Unanswered
 from anvil_serving.runtimes.docker.files import Files
-from anvil_serving.runtimes.docker.reference import Reference, is_image_id, shorten
+from anvil_serving.runtimes.docker.reference import is_image_id, shorten
 from anvil_serving.runtimes.docker.site import HOME_LABEL, SECRETS_LABEL, Site
 from anvil_serving.runtimes.protocol import Download, Instance, Status
 from anvil_serving.values import Check
-
-_SIZE_DEADLINE = 3.0
 
 
 class DockerRuntime:
@@ -33,7 +30,8 @@ class DockerRuntime:
         pin = str(serve.image)
         with suppress(Failure):  # `prove` reports a daemon that cannot be reached.
             if not is_image_id(pin) and self._site.images.find(pin) is None:
-                return [Download(name=shorten(pin), size=self._size(pin))]
+                found = proof.look_up(self._site, pin)
+                return [Download(name=shorten(pin), size=None if isinstance(found, str) else found.size)]
         return ()
 
     def fetch(self, serve: ResolvedServe, progress: Progress) -> None:
@@ -133,13 +131,6 @@ class DockerRuntime:
             return ()
         self._site.folder()
         return self._site.images.retain(pins)
-
-    def _size(self, pin: str) -> int | None:
-        from anvil_serving.runtimes.docker.registry import Registry
-
-        with suppress(Overdue, AnvilError):
-            return within(_SIZE_DEADLINE, lambda: Registry(Reference.parse(pin), self._site.daemon).manifest().size)
-        return None
 
     def _remove(self, instance: Instance, container: Container | None) -> None:
         if container:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from anvil_serving.home import Home, write_atomically
 from anvil_serving.runtimes.disk import on_disk, read_record
@@ -13,6 +14,9 @@ from anvil_serving.runtimes.docker.container import Container
 from anvil_serving.runtimes.docker.daemon import Daemon
 from anvil_serving.runtimes.docker.images import Images
 from anvil_serving.runtimes.protocol import Instance
+
+if TYPE_CHECKING:
+    from anvil_serving.runtimes.docker.registry import Manifest
 
 FORMAT = 1
 HOME_LABEL = "anvil-serving.home"
@@ -28,6 +32,7 @@ class Site:
     daemon: Daemon = field(default_factory=Daemon)
     proven_drivers: set[str] = field(default_factory=set)
     """The kinds of GPU request that the daemon has been seen to take."""
+    looked_up: dict[str, "Manifest | str"] = field(default_factory=dict)
 
     @property
     def images(self) -> Images:
