@@ -2,7 +2,7 @@
 
     python benchmarks/router.py [--rounds N] [--only latency|scale|memory]
 
-It needs Linux, a C compiler, haproxy and the `test` extra, and takes about three minutes.
+It needs Linux, a C compiler, haproxy and the `test` extra, and takes about four minutes.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -66,12 +66,21 @@ class Way:
         return psutil.Process(self.pid).memory_info().rss / 1e6
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
-    ttft_p50: float
-    ttft_p99: float
-    cpu_us: float
-    completed: int
+    """Pooled over every round."""
+
+    ttft_ms: list = field(default_factory=list)
+    cpu_seconds: float = 0
+    chunks: int = 0
+    completed: int = 0
+
+    def ttft(self, percentile):
+        return statistics.quantiles(self.ttft_ms, n=100, method="inclusive")[percentile - 1]
+
+    @property
+    def cpu_us(self):
+        return self.cpu_seconds * 1e6 / self.chunks
 
 
 def set_up(stack, binary, **timing):
@@ -103,26 +112,19 @@ def set_up(stack, binary, **timing):
     )
 
 
-def measure(way, clients, waves, tokens=TOKENS):
-    """All clients start at the same instant, which is hardest on a proxy. The first wave is a warm-up."""
-    before = way.cpu_seconds()
-    crowd = Crowd(way.url, way.model, clients, tokens, clients * (waves + 1), PROMPT).run()
-    cpu = way.cpu_seconds() - before
-    timed = sorted(crowd.streams, key=lambda stream: stream.began)[clients:]
-    ttft = [(stream.first_token - stream.began) * 1000 for stream in timed if stream.first_token]
-    cuts = statistics.quantiles(ttft, n=100, method="inclusive")
-    completed = sum(stream.outcome == "complete" for stream in timed)
-    return Reading(cuts[49], cuts[98], cpu * 1e6 / (len(crowd.streams) * tokens), completed)
-
-
-def medians(ways, rounds, *load):
-    """The ways take turns, so that a disturbance falls on all of them."""
-    taken = [[measure(way, *load) for way in ways] for _ in range(rounds)]
-    fields = Reading.__dataclass_fields__
-    return [
-        Reading(*(statistics.median(getattr(r, name) for r in runs) for name in fields))
-        for runs in zip(*taken, strict=True)
-    ]
+def measure(ways, rounds, clients, waves, tokens=TOKENS, ramp=0):
+    """A closed loop whose first wave is a warm-up. The ways take turns, so that a disturbance falls on them all."""
+    readings = [Reading() for _ in ways]
+    for _ in range(rounds):
+        for way, reading in zip(ways, readings, strict=True):
+            before = way.cpu_seconds()
+            crowd = Crowd(way.url, way.model, clients, tokens, clients * (waves + 1), PROMPT, ramp).run()
+            reading.cpu_seconds += way.cpu_seconds() - before
+            reading.chunks += len(crowd.streams) * tokens
+            timed = sorted(crowd.streams, key=lambda stream: stream.began)[clients:]
+            reading.ttft_ms += [(stream.first_token - stream.began) * 1000 for stream in timed if stream.first_token]
+            reading.completed += sum(stream.outcome == "complete" for stream in timed)
+    return readings
 
 
 def row(*cells):
@@ -136,21 +138,23 @@ def header(*cells):
 
 
 def latency(ways, rounds):
-    alone, crowded = medians(ways, rounds, 1, 15, 4), medians(ways, rounds, 64, 3)
+    loads = {
+        "64 streams that start together": measure(ways, rounds, 64, 4),
+        "64 streams that start in turn": measure(ways, rounds, 64, 2, ramp=0.05 + 0.01 * TOKENS),
+    }
     header("", "HAProxy", "built-in", "ratio", "target")
-    for label, (direct, *proxies), target in (("1 stream", alone, ""), ("64 streams", crowded, 2)):
-        theirs, ours = (proxy.ttft_p50 - direct.ttft_p50 for proxy in proxies)
-        row(f"added median TTFT at {label}, ms", theirs, ours, ours / theirs, target)
-    _, theirs, ours = (reading.cpu_us for reading in crowded)
-    row("CPU a chunk at 64 streams, µs", theirs, ours, ours / theirs, "1.5")
+    for label, (direct, *proxies) in {"1 stream": measure(ways, rounds, 1, 15, 4), **loads}.items():
+        theirs, ours = (proxy.ttft(50) - direct.ttft(50) for proxy in proxies)
+        row(f"added median TTFT, ms: {label}", theirs, ours, ours / theirs, "2" if label in loads else "")
+    for label, (_, theirs, ours) in loads.items():
+        row(f"CPU a chunk, µs: {label}", theirs.cpu_us, ours.cpu_us, ours.cpu_us / theirs.cpu_us, "1.5")
 
 
 def scale(ways):
     header("1,000 streams at once", "completed of 2,000", "TTFT p50, ms", "TTFT p99, ms", "CPU a chunk, µs", "MB")
-    for way in ways:
-        reading = measure(way, 1000, 2, 64)
+    for way, reading in zip(ways, measure(ways, 1, 1000, 2, 64), strict=True):
         cost = (reading.cpu_us, round(way.megabytes())) if way.pid else ("", "")
-        row(way.name, reading.completed, round(reading.ttft_p50), round(reading.ttft_p99), *cost)
+        row(way.name, reading.completed, round(reading.ttft(50)), round(reading.ttft(99)), *cost)
 
 
 def memory(way):
@@ -166,7 +170,7 @@ def memory(way):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--only", choices=("latency", "scale", "memory"))
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

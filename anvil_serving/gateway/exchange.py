@@ -24,17 +24,6 @@ class Exchange:
     A JSON answer is gathered whole.
     """
 
-    replica: Replica | None = None
-    _upstream: Upstream | None = None
-    _connecting: asyncio.Task[None] | None = None
-    _events: EventStream | None = None
-    _lane: Lane | None = None
-    _gathered: bytearray | None = None
-    _lines = b""
-    _status = _sent = _attempts = 0
-    _first_byte = 0.0
-    _serve = _failure = ""
-
     def __init__(
         self, table: Table, records: Records, client: Client, request: Request, alias: str, members: bodies.Members
     ) -> None:
@@ -47,6 +36,16 @@ class Exchange:
         self.alias = alias
         self.arrived = request.arrived
         self.failed_on: dict[Replica, int] = {}
+        self.replica: Replica | None = None
+        self._upstream: Upstream | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._events: EventStream | None = None
+        self._lane: Lane | None = None
+        self._gathered: bytearray | None = None
+        self._lines = b""
+        self._status = self._sent = self._attempts = 0
+        self._first_byte = 0.0
+        self._serve = self._failure = ""
 
     def conversation(self) -> bytes:
         return bodies.conversation(self._members)
@@ -95,11 +94,12 @@ class Exchange:
             return
         self._status = status
         self._lines = header_lines(headers, NOT_RETURNED) + self.replica.response_line
+        self._events = self._gathered = None
         kind = headers.get(b"content-type", b"").lower()
-        streamed = kind.startswith(b"text/event-stream")
-        usual = b'"model":' + model if (model := self.replica.model) and self._completes() else b""
-        self._events = EventStream(self._name(), usual) if streamed else None
-        self._gathered = bytearray() if kind.startswith(b"application/json") else None
+        if kind.startswith(b"text/event-stream"):
+            self._events = EventStream(self._name(), self.replica.spelling if self._completes() else b"")
+        elif kind.startswith(b"application/json"):
+            self._gathered = bytearray()
 
     def data(self, data: bytes) -> None:
         assert self.replica

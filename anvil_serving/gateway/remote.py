@@ -1,11 +1,14 @@
 """Calls to a running router."""
 
-import time
+import http.client
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 
+from anvil_serving.deadline import Overdue, within
 from anvil_serving.errors import Failure, InfrastructureFailure
 from anvil_serving.gateway.wire import Change, Changed, Report, Standing, Target
 
@@ -13,6 +16,7 @@ _Answer = TypeVar("_Answer")
 
 _QUICK = 4.0
 _SLOW = 20.0
+_MAX_ANSWER = 32 << 20
 
 
 class _Error(msgspec.Struct):
@@ -55,7 +59,12 @@ class Remote:
         return self._call("/admin/readmit", target, Standing, _SLOW)
 
     def _call(self, path: str, body: msgspec.Struct | None, kind: type[_Answer], timeout: float) -> _Answer:
-        status, content = self._exchange(path, body, timeout)
+        try:
+            status, content = within(timeout, lambda: self._exchange(path, body, timeout))
+        except (Overdue, OSError, ValueError, http.client.HTTPException) as fault:
+            cause = getattr(fault, "strerror", None) or str(fault) or f"no answer within {timeout:g}s"
+            message = f"The router at {self.url} does not answer."
+            raise InfrastructureFailure("router_down", message, cause=cause, next="anvil-serving router up") from fault
         try:
             if status == 200:
                 return msgspec.json.decode(content, type=kind)
@@ -73,29 +82,12 @@ class Remote:
         raise failure(error.code, f"The router at {self.url} refused.", cause=error.message)
 
     def _exchange(self, path: str, body: msgspec.Struct | None, timeout: float) -> tuple[int, bytes]:
-        import httpx
-
-        deadline = time.monotonic() + timeout
-        try:
-            with httpx.stream(
-                "GET" if body is None else "POST",
-                self.url + path,
-                content=None if body is None else msgspec.json.encode(body),
-                headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
-                timeout=timeout,
-                trust_env=False,
-                verify=self.url.lower().startswith("https:"),  # Loading the certificates is slow.
-            ) as response:
-                content = b""
-                for part in response.iter_bytes():
-                    content += part
-                    if time.monotonic() > deadline:
-                        raise httpx.ReadTimeout("timed out")
-                return response.status_code, content
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise InfrastructureFailure(
-                "router_down",
-                f"The router at {self.url} does not answer.",
-                cause=str(error) or type(error).__name__,
-                next="anvil-serving router up",
-            ) from error
+        """Not httpx: importing it would take half of a preview's time."""
+        parts = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        with closing(kind(parts.netloc, timeout=timeout + 1)) as connection:
+            connection.request(method, parts.path + path, content, headers)
+            response = connection.getresponse()
+            return response.status, response.read(_MAX_ANSWER)

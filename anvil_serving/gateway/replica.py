@@ -48,6 +48,7 @@ class Replica:
         self.last_turn = 0
         self.spec = spec
         self.model = None if spec.model is None else msgspec.json.encode(spec.model)
+        self.spelling = b'"model":' + self.model if self.model else b""
         key = f"authorization: Bearer {spec.api_key}\r\n" if spec.api_key else ""
         self.request_lines = b"host: %b\r\n%b" % (self.pool.authority, key.encode())
         self.response_line = f"{SERVE_HEADER}: {spec.name}\r\n".encode()

@@ -62,9 +62,10 @@ class Alias:
     def pick(self, ticket: Ticket) -> Replica | None:
         policy = self.spec.policy
         free = []
-        for replica in self.untried(ticket) if ticket.failed_on else self.serving():
+        candidates = self.untried(ticket) if ticket.failed_on else self.serving() if self.fallback else self.replicas
+        for replica in candidates:
             limit = policy.concurrency or replica.spec.concurrency
-            if not replica.suspected and not (limit and len(replica.work) >= limit):
+            if replica.in_service and not replica.suspected and not (limit and len(replica.work) >= limit):
                 free.append(replica)
         if len(free) < 2:
             return free[0] if free else None

@@ -78,6 +78,8 @@ class Crowd:
     tokens: int
     requests: int | None = None
     prompt: str = "Hello."
+    ramp: float = 0
+    """The seconds over which the clients' first requests are spread."""
     streams: list = field(default_factory=list)
     asked: int = 0
     stopping: bool = False
@@ -116,14 +118,15 @@ class Crowd:
             f"Accept: */*\r\nUser-Agent: crowd\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         ).encode()
         callers = [await self._connect() for _ in range(self.clients)]
-        await asyncio.gather(*map(self._keep_calling, callers))
+        await asyncio.gather(*map(self._keep_calling, callers, range(self.clients)))
 
     async def _connect(self):
         address = urlsplit(self.url)
         loop = asyncio.get_running_loop()
         return (await loop.create_connection(lambda: _Caller(self), address.hostname, address.port))[1]
 
-    async def _keep_calling(self, caller):
+    async def _keep_calling(self, caller, number):
+        await asyncio.sleep(self.ramp * number / self.clients)
         while True:
             caller.ask()
             await caller.closed
