@@ -1,5 +1,7 @@
 """The entry point. Every way that a command can fail becomes a message, or one JSON object, and an exit code."""
 
+import atexit
+import gc
 import json
 import sys
 from pathlib import Path
@@ -33,6 +35,9 @@ def root(
 
 
 def main() -> NoReturn:
+    # Most of what a command makes lives until it ends, and looking for garbage in it is a fifth of its start-up.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     as_json = "--json" in sys.argv[1:]
     try:
         code = typer.main.get_command(app).main(prog_name=PROGRAM, standalone_mode=False)

@@ -9,7 +9,7 @@ from anvil_serving.gpu.inventory import Inventory, inventory
 from anvil_serving.mode.executor import Executor
 from anvil_serving.mode.fault import Fault, explain
 from anvil_serving.mode.gate import Approval
-from anvil_serving.mode.health import presence, route_states
+from anvil_serving.mode.health import await_runtimes, presence, route_states
 from anvil_serving.mode.host import Host
 from anvil_serving.mode.journal import Journal
 from anvil_serving.mode.outcome import Outcome, what_runs
@@ -26,12 +26,17 @@ def apply(host: Host, proposal: Proposal, approval: Approval) -> Outcome:
     plan, journal = proposal.plan, Journal(host, proposal.plan.transition)
     journal.begin(proposal, approval)
     executor = Executor(host, plan, journal)
-    if (fault := executor.until_commit()) is None:
-        return finish(executor)
-    journal.failed(fault)
-    if plan.request.command == "visit":  # The campaign's next transition clears up, and goes straight on.
-        return Outcome("unfinished", plan.transition, plan.source, wanted=plan.target.mode.name, fault=fault)
-    return roll_back(journal, plan, executor.begun, proposal.seen.state, fault)
+    try:
+        if (fault := executor.until_commit()) is None:
+            return finish(executor)
+        journal.failed(fault)
+        if plan.request.command == "visit":  # The campaign's next transition clears up, and goes straight on.
+            return Outcome("unfinished", plan.transition, plan.source, wanted=plan.target.mode.name, fault=fault)
+        return roll_back(journal, plan, executor.begun, proposal.seen.state, fault)
+    except AnvilError as error:  # From here on no error is a refusal, since the host may have changed.
+        journal.strict = False
+        named = plan.target if executor.committed else plan.source
+        return _unfinished(journal, named, [plan.source, plan.target], plan, explain(host, error))
 
 
 def roll_back(
@@ -41,6 +46,7 @@ def roll_back(
     host, journal.strict = journal.host, False
     host.progress.phase("rollback", f"{fault.message} Going back to {plan.source.mode.name}.")
     for _ in range(_ATTEMPTS):
+        await_runtimes(host, plan.source.instances)
         revive_router(host, plan.source, plan.target)
         back = _plan_way_back(host, plan, begun, state, earlier)
         journal.begin_rollback(back)

@@ -9,8 +9,10 @@ from anvil_serving.mode.state import Deployment
 from anvil_serving.probes.accept import listed
 from anvil_serving.routers.protocol import RouteState
 from anvil_serving.runtimes.protocol import Instance, Status
+from anvil_serving.waiting import wait_for
 
 LISTING_DEADLINE = 10.0
+RUNTIME_RETURNS = 60.0
 
 
 def not_running(status: Status) -> str:
@@ -29,6 +31,18 @@ def presence(host: Host, instance: Instance) -> Health:
         return Health(running=False, problem=f"cannot be seen: {error}", seen=False)
     running = status.state == "running"
     return Health(running, None if running else not_running(status), exists=status.state != "absent", run=status.run)
+
+
+def await_runtimes(host: Host, instances: Sequence[Instance]) -> None:
+    """A daemon that is restarting is back within the minute, and giving up on it would leave nothing serving."""
+
+    def reachable() -> bool:
+        unseen = next((found for found in (presence(host, each) for each in instances) if not found.seen), None)
+        if unseen:
+            host.progress.status(f"waiting for the runtime: {unseen.problem}")
+        return unseen is None
+
+    wait_for(reachable, RUNTIME_RETURNS, every=0.5)
 
 
 def health(host: Host, instance: Instance, deployment: Deployment) -> Health:

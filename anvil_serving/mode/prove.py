@@ -6,7 +6,7 @@ from anvil_serving.errors import AnvilError
 from anvil_serving.mode.health import presence
 from anvil_serving.mode.host import Host, secrets_of
 from anvil_serving.mode.plan import Plan
-from anvil_serving.mode.state import Deployment
+from anvil_serving.mode.state import Deployment, same_mode
 from anvil_serving.mode.steps.serves import Create, Download, Pull, Stop
 from anvil_serving.recipe.launch import unfetched_models, used_models
 from anvil_serving.recipe.secrets import references, resolve
@@ -21,7 +21,7 @@ WAY_BACK = "rollback"
 def prove(host: Host, plan: Plan, reveal: Reveal) -> list[Check]:
     """`reveal` gives the target's secrets."""
     checks = [*_target(host, plan, reveal), *_adoption(host, plan, reveal), *_keeping(host, plan)]
-    repair = plan.after.top and plan.after.top.entered != plan.transition and plan.target.mode == plan.source.mode
+    repair = plan.request.command in ("enter", "rollback") and same_mode(plan.target.mode, plan.source.mode)
     # A repair's way back is the mode that it repairs, and `recover` is itself the way back.
     if not plan.request.is_undo:
         proof = prove_rebuildable(host, _returned_to(host, plan))

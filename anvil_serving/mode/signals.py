@@ -5,7 +5,7 @@ import select
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -64,6 +64,9 @@ class Interruptions:
         self.reason = self.reason or signal.Signals(number).name
         if self._allowed:
             self.check()
+        elif os.isatty(2):
+            with suppress(OSError):
+                os.write(2, b"\nNoted. What is under way must end first, or the host would be left between modes.\n")
 
     def _watch_stdout(self) -> None:
         """A dropped SSH session with no terminal sends no signal: it only closes the pipe."""

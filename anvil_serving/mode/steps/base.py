@@ -29,6 +29,8 @@ class Run:
     commit: Callable[[], None]
     starting: dict[str, tuple[Instance, float]] = field(default_factory=dict)
     """The instances that have been started and not yet accepted, with when."""
+    cut_short: list[Instance] = field(default_factory=list)
+    """Those that were starting when their runtime failed, to be started again on the second try."""
     departed: set[int] = field(default_factory=set)
     """The pids of the serves that were stopped on GPUs."""
     cut_streams: int = 0

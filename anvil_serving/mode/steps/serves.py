@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from anvil_serving.errors import Failure, Stuck
+from anvil_serving.errors import Failure, InfrastructureFailure, Stuck
+from anvil_serving.mode.health import await_runtimes
 from anvil_serving.mode.ready import await_ready
 from anvil_serving.mode.state import Deployment
 from anvil_serving.mode.steps.base import ORDINARY_LIMIT, Phase, Run, ServeStep, Step
@@ -105,7 +106,15 @@ class Accept(ServeStep):
         return self.instance.serve.ready.timeout + ORDINARY_LIMIT
 
     def do(self, run: Run) -> None:
-        await_ready(run, self.instance)
+        cut_short, run.cut_short = run.cut_short, []
+        await_runtimes(run.host, cut_short)
+        for instance in cut_short:
+            Start(instance=instance).do(run)
+        try:
+            await_ready(run, self.instance)
+        except InfrastructureFailure:
+            run.cut_short = [self.instance, *(instance for instance, _ in run.starting.values())]
+            raise
 
 
 class Revive(Start):

@@ -1,0 +1,55 @@
+"""A model server that misbehaves on request: `moody.py PORT MOOD`. `GET /mood/NAME` changes it until a restart."""
+
+import json
+import os
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+port, mood = int(sys.argv[1]), sys.argv[2]
+completions = 0
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        global mood
+        if self.path.startswith("/mood/"):
+            mood = self.path.removeprefix("/mood/")
+        if self.path == "/completions":
+            return self.reply(200, completions)
+        if mood == "loading":
+            return self.reply(503, {"error": "loading"})
+        return self.reply(200, {"data": [{"id": "other" if mood == "impostor" else "pacer"}]})
+
+    def do_POST(self):
+        global completions
+        self.rfile.read(int(self.headers["Content-Length"]))
+        completions += 1
+        if mood == "fragile":
+            print("CUDA error: out of memory", flush=True)
+            os._exit(7)
+        if mood == "wedged":
+            self.send_response(200)
+            self.send_header("Content-Length", "100")
+            self.end_headers()
+            threading.Event().wait()
+        if mood == "dead-core" or (mood == "late" and completions < 3):
+            return self.reply(500 if mood == "dead-core" else 503, {"error": {"message": "the engine is not there"}})
+        choice = {"message": {"content": "hi"}, "finish_reason": "stop"}
+        return self.reply(200, {"choices": [choice]})
+
+    def reply(self, status, document):
+        body = json.dumps(document).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+if mood == "compiling":
+    until = time.monotonic() + 4
+    while time.monotonic() < until:
+        pass
+ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()

@@ -1,0 +1,144 @@
+"""Every fault at every step of five kinds of transition, and of their rollbacks. The steps come from the preview."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from anvil_serving.home import Home
+from anvil_serving.ledger.audit import audit
+from anvil_serving.mode.history import History
+from anvil_serving.runtimes.table import open_runtime
+from anvil_serving.waiting import wait_for
+from tests.mode.faults import At, death_after, death_before, error_after, error_before, first, hang, plant
+
+FAULTS = [error_before, error_after, hang, death_before, death_after]
+
+
+@dataclass
+class Scenario:
+    site: object
+    command: tuple
+    old: str | None
+    new: str | None
+    reverse: tuple = ("mode", "leave")
+
+    def boundaries(self):
+        plan = self.site(*self.command, "--preview", "--json").json
+        forward = [(False, index, step) for index, step in enumerate(plan["steps"])]
+        return forward + [(True, index, step) for index, step in enumerate(plan["rollback"])]
+
+
+def first_entry(site):
+    return Scenario(site, ("mode", "enter", site.recipe("new")), None, "new")
+
+
+def conflicting_swap(site):
+    site.enter(site.recipe("old", site.pacer(1, port=site.port, gpus=[0])))
+    return Scenario(site, ("mode", "enter", site.recipe("new", site.pacer(2, port=site.port, gpus=[0]))), "old", "new")
+
+
+def side_by_side_swap(site):
+    site.enter(site.recipe("old", site.pacer(1)))
+    return Scenario(site, ("mode", "enter", site.recipe("new", site.pacer(2))), "old", "new")
+
+
+def swap_that_keeps_a_serve(site):
+    routes = {"llm": {"serves": ["primary"]}, "small": {"serves": ["resident"]}}
+    old, new = (
+        site.recipe(name, site.pacer(variant, port=site.port), resident=site.pacer(9), routes=routes)
+        for name, variant in (("old", 1), ("new", 2))
+    )
+    site.enter(old)
+    return Scenario(site, ("mode", "enter", new), "old", "new")
+
+
+def leave(site):
+    site.enter(site.recipe("new", site.pacer(1, port=site.port), routes={"before": {"serves": ["primary"]}}))
+    site.enter(old := site.recipe("old", site.pacer(2, port=site.port)))
+    return Scenario(site, ("mode", "leave"), "old", "new", ("mode", "enter", old))
+
+
+SCENARIOS = [first_entry, conflicting_swap, side_by_side_swap, swap_that_keeps_a_serve, leave]
+ROUTER_SCENARIOS = [conflicting_swap, side_by_side_swap]
+
+
+@pytest.fixture
+def host(routed, nvml):
+    routed.env |= nvml.env
+    return routed
+
+
+def ends_whole(scenario, code, case):
+    """Gives the mode. The host is in one of the two, verified, with nothing else left on it."""
+    site = scenario.site
+    site.at_rest()
+    mode = site.serving()
+    assert mode in {0: [scenario.new], 4: [scenario.old], -9: [scenario.old, scenario.new]}[code], case
+    history = History(site.ledger)
+    deployment = history.state().deployment
+    assert history.open_transition() is None, case
+    assert set(open_runtime("process", Home(site.home), None).instances()) == deployment.ids, case
+    assert len(site.pacers()) == len(deployment.instances), case
+    assert site.aliases() == sorted(deployment.mode.routes), case
+    return mode
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+@pytest.mark.parametrize("set_up", SCENARIOS, ids=lambda set_up: set_up.__name__)
+def test_a_fault_at_any_step_ends_in_the_old_mode_or_the_new(host, set_up, fault):
+    scenario = set_up(host)
+    for undo, index, step in scenario.boundaries():
+        case = f"{fault.__name__} at {'undo ' * undo}step {index}: {step}"
+        faults = [struck := At(index, fault, undo), *([At("verify", error_after)] if undo else [])]
+        # One kind of death is healed by the guard, and the other by hand.
+        planted = plant(*faults, guard=fault is not death_before)
+        before = host.ledger.issued()
+        result = host(*host.approval(*scenario.command), "--json", expect=None, fault=planted)
+        assert result.code in ((-9,) if fault in (death_before, death_after) else (0, 4)), (case, result.text)
+        if result.code != -9:
+            results = [
+                event.data for event in host.ledger.latest(host.ledger.issued() - before) if event.kind == "result"
+            ]
+            assert any(
+                (not each["ok"] or "once more" in str(each["notes"]))
+                and (each["undo"], each["step"]) == (undo, struck.step + 1)
+                for each in results
+            ), case
+        if fault is death_before:
+            assert host.status(expect=5)["state"] == "unfinished", case
+            host("mode", "recover")
+        mode = ends_whole(scenario, result.code, case)
+        committed = step["phase"] == "retire" or (step["phase"] == "commit" and fault in (error_after, death_after))
+        assert mode == (scenario.new if committed and not undo else scenario.old), case
+        if mode == scenario.new:
+            host.apply(*scenario.reverse)
+    assert wait_for(lambda: not host.helpers("guard"), 30)
+    assert audit(host.ledger).problem is None
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("set_up", ROUTER_SCENARIOS, ids=lambda set_up: set_up.__name__)
+def test_a_router_that_dies_at_any_step_is_brought_back_with_one_mode(host, set_up):
+    scenario = set_up(host)
+    for undo, index, step in scenario.boundaries():
+        if not undo:
+            planted = plant(At(index, first(host.kill_router)))
+            result = host(*host.approval(*scenario.command), "--json", expect=None, fault=planted)
+            assert result.code in (0, 4), (step, result.text)
+            if ends_whole(scenario, result.code, step) == scenario.new:
+                host.apply(*scenario.reverse)
+    assert audit(host.ledger).problem is None
+
+
+def test_the_manual_gives_the_number_of_cases(host):
+    cases = 0
+    for set_up in SCENARIOS:
+        boundaries = set_up(host).boundaries()
+        cases += len(boundaries) * len(FAULTS)
+        cases += sum(not undo for undo, _, _ in boundaries) * (set_up in ROUTER_SCENARIOS)
+        host.apply("mode", "rollback", "--to", "idle")
+    manual = (Path(__file__).parents[2] / "docs" / "recovery.md").read_text()
+    assert re.findall(r"(\d+) cases", manual) == [str(cases)]
