@@ -143,7 +143,7 @@ def run(client, url, shape, has_begun=lambda: True):
     """One run. CPU counts from the first request to the exit, so start-up is left out and all parsing is in."""
     command, read = client(url, shape)
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
-        environment = {**os.environ, "ANVIL_SERVING_HOME": f"{name}/home", "HF_HUB_OFFLINE": "1"}
+        environment = {**os.environ, "ANVIL_SERVING_HOME": f"{name}/home"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         launched = time.time()
         process = psutil.Popen(command, cwd=name, env=environment, stdout=log, stderr=log)

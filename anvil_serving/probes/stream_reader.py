@@ -44,15 +44,16 @@ class Reader:
         if sys.platform == "linux":
             # One call reads all that are ready, which costs less than a callback from the loop for each.
             self._epoll = select.epoll()
+            self._edges = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
             self._loop.add_reader(self._epoll.fileno(), lambda: self._read(self._epoll.poll(0, 256)))
 
     def add(self, sock: socket.socket, listener: Listener) -> None:
         self._sockets[sock.fileno()] = sock, listener
         if sys.platform == "linux":
             sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
-            self._epoll.register(sock, select.EPOLLIN)
+            self._epoll.register(sock, self._edges)
         else:
-            self._loop.add_reader(sock.fileno(), self._read, [(sock.fileno(), 0)])
+            self._loop.add_reader(sock.fileno(), self._read, [(sock.fileno(), select.POLLIN)])
 
     def remove(self, sock: socket.socket) -> None:
         del self._sockets[sock.fileno()]
@@ -80,7 +81,7 @@ class Reader:
         began, sockets, unpack = self._follow_wall_clock(), self._sockets, _TIMESPEC.unpack
         offset, self.urgent = self._wall_to_monotonic, False
         arrivals: list[tuple[Listener, bytes | None, int]] = []
-        for descriptor, _ in ready:
+        for descriptor, events in ready:
             sock, listener = sockets[descriptor]
             try:
                 data, stamp, _, _ = sock.recvmsg(_READ, _STAMP_SPACE)
@@ -89,6 +90,9 @@ class Reader:
             except OSError:
                 arrivals.append((listener, None, monotonic_ns()))
                 continue
+            if (events != select.POLLIN or len(data) == _READ) and sys.platform == "linux":
+                # The end of the stream, or more of it, is still to be read, and no new edge will say so.
+                self._epoll.modify(descriptor, self._edges)
             if stamp and data:
                 seconds, nanoseconds = unpack(stamp[0][2])
                 now = seconds * _SECOND + nanoseconds + offset
