@@ -210,7 +210,7 @@ def test_kill_9_in_the_middle_of_a_docker_call_heals_with_no_operator(routed, en
 
 def test_a_daemon_restart_in_mid_swap_is_survived_once_and_then_ends_in_the_old_mode(routed, engine):
     routed.enter(routed.recipe("old", routed.container(engine, port=routed.port)))
-    script = ["sh", "-c", "sleep 600", "sh"]
+    script = ["sh", "-c", 'sleep 600; exec /pacer "$@"', "sh"]
     slow = routed.recipe("slow", routed.container(engine, port=routed.port, command=script, stop_grace_period=0))
     command = routed.spawn(*routed.approval("mode", "enter", slow), "--json")
     next(line for line in command.stderr if " accept " in line)
