@@ -43,6 +43,8 @@ def _show_arm(arm: ArmFacts) -> None:
     say(f"{arm.name} ({role}; preflight {arm.qualification})", bold=True)
     for difference in arm.differences or ():
         say(f"  {difference.path}: {difference.old or 'unset'} -> {difference.new or 'unset'}")
+    for caution in arm.cautions:
+        say(f"  {caution}", "yellow")
     _show_rejection(arm)
 
 

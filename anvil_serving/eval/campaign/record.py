@@ -1,5 +1,6 @@
 """What a campaign did. It is written again after each visit, beside the results that it names."""
 
+from datetime import datetime
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
@@ -18,6 +19,12 @@ def _inside(path: str) -> str:
     if path.startswith("/") or ".." in PurePosixPath(path).parts or "\0" in path:
         raise ValueError("a record names only files in its own folder")
     return path
+
+
+def _instant(text: str) -> str:
+    if datetime.fromisoformat(text).tzinfo is None:
+        raise ValueError("a time needs its zone")
+    return text
 
 
 class Artifact(Part):
@@ -46,7 +53,7 @@ class Visit(Part):
     arm: str
     phase: Phase
     repeat: Count
-    started: str
+    started: Annotated[str, AfterValidator(_instant)]
     seconds: Amount = 0.0
     transition: Count | None = None
     outcome: Literal["measured", "rejected", "requeued", "interrupted"] = "interrupted"

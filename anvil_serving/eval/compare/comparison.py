@@ -56,6 +56,7 @@ def _facts(arm: Arm, control: Arm | None) -> ArmFacts:
         rejected=arm.entry.rejected if arm.entry else None,
         differences=None if found is None else tuple(found),
         platform=platform(arm),
+        cautions=tuple(dict.fromkeys(text for measured in arm.measurements for text in measured.warnings)),
     )
 
 

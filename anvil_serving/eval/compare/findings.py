@@ -97,6 +97,8 @@ class ArmFacts(Value):
     differences: tuple[Difference, ...] | None
     """From its control's recipe. None if either recipe is unknown."""
     platform: dict[str, str]
+    cautions: tuple[str, ...]
+    """What its benchmarks warned of, such as cache hits on unique prompts."""
 
 
 class Drift(Value):

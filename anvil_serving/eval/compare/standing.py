@@ -29,7 +29,7 @@ class Entrant:
             for key in METRICS
             if all(key in run.figures for run in runs)
         }
-        return cls(arm, runs, repeats, len(units))
+        return cls(arm, runs, repeats if "throughput" in repeats else {}, len(units))
 
 
 def standing(cohort: Cohort, load: Load, barred: Mapping[str, str], unproven: Mapping[str, str]) -> Standing:
@@ -63,7 +63,7 @@ def _row(
     objections = (
         barred.get(name),
         f"{failed:,} of {failed + completed:,} requests failed" if failed else None,
-        None if entrant.repeats else "no request completed",
+        None if entrant.repeats else "a run gave no tokens",
         "it missed the SLO" if any(run.missed_slo for run in runs) else None,
         unproven.get(name),
     )

@@ -25,10 +25,20 @@ def answer(level: Standing) -> list[str]:
     """One sentence for each arm of the Pareto set."""
     if not level.pareto:
         return [nobody(level)]
+    if even := tie(level):
+        return [even]
     return [
         f"{choice.arm}: {strengths(choice, level)}" + (f". Cost: {'; '.join(prices(choice))}." if choice.costs else ".")
         for choice in level.pareto
     ]
+
+
+def tie(level: Standing) -> str | None:
+    """If the Pareto set is several arms that nothing tells apart."""
+    if len(level.pareto) < 2 or any(choice.costs for choice in level.pareto):
+        return None
+    others = "; the others are behind" if len(level.pareto) < sum(not row.excluded for row in level.rows) else ""
+    return f"No detectable difference between {listed([choice.arm for choice in level.pareto])}{others}."
 
 
 def nobody(level: Standing) -> str:

@@ -143,7 +143,7 @@ def _name(measured: Measurement, *, exact: bool) -> str:
 
 def _distinct(names: Sequence[str], taken: set[str]) -> list[str]:
     chosen: list[str] = []
-    for name in names:
+    for name in (name.encode(errors="replace").decode() for name in names):
         tries = (name if number == 1 else f"{name} ({number})" for number in range(1, len(names) + len(taken) + 2))
         chosen.append(next(candidate for candidate in tries if candidate not in taken and candidate not in chosen))
     return chosen

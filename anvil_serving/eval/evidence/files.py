@@ -102,7 +102,7 @@ def _combined_faults(combined: Combined) -> Iterable[str]:
 def _record_faults(record: CampaignRecord) -> Iterable[str]:
     names = {arm.name for arm in record.arms}
     used = [*(visit.arm for visit in record.visits), *(arm.control for arm in record.arms), *(record.finalists or ())]
-    return [f"it has no arm {name!r}" for name in dict.fromkeys(used) if name and name not in names]
+    return [f"it has no arm {name!r}" for name in dict.fromkeys(used) if name is not None and name not in names]
 
 
 def _require_sound(path: Path, found: Iterable[str]) -> None:

@@ -56,6 +56,7 @@ class Measurement:
     workload: Workload
     populations: frozenset[bytes]
     unusable: str | None
+    warnings: tuple[str, ...]
     samples: tuple[Sample, ...]
 
 
@@ -71,6 +72,7 @@ def measurement(source: Source, document: Result | Combined) -> Measurement:
         # Replicas together are a population of their own, which may stand beside one of them alone.
         populations=found if len(replicas) == 1 else frozenset([b"".join(sorted(found))]),
         unusable=None if isinstance(document, Combined) else unusable(document),
+        warnings=tuple(dict.fromkeys(text for own in (document, *replicas) for text in own.warnings)),
         samples=tuple(_samples(document, replicas)),
     )
 

@@ -122,7 +122,13 @@ def timeline(record: CampaignRecord) -> Chart:
         )
         for visit, start in zip(record.visits, starts, strict=True)
     ]
-    return Chart(kind="timeline", title="The order of the visits", x="minutes", y="", lines=lines)
+    return Chart(
+        kind="timeline",
+        title="The order of the visits; solid bars are headline workloads",
+        x="minutes",
+        y="",
+        lines=lines,
+    )
 
 
 def _runs(cohort: Cohort) -> Iterator[tuple[str, Load, list[Sample]]]:

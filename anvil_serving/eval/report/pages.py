@@ -33,20 +33,22 @@ class Link:
     href: str
     what: str
     sha256: str
+    warnings: tuple[str, ...]
 
 
 def links(evidence: Evidence, folder: Path, base: str | None) -> Iterator[Link]:
     """Relative to the report's folder, or under `base`, the URL at which that folder is published."""
 
-    def link(source: Source, what: str) -> Link:
+    def link(source: Source, what: str, warnings: tuple[str, ...] = ()) -> Link:
         relative = os.path.relpath(source.path.absolute().parent.resolve() / source.path.name, folder.resolve())
         href = (f"{base.rstrip('/')}/" if base else "") + quote(os.fsencode(relative))
-        return Link(source.path.name, href, what, source.sha256)
+        return Link(source.path.name, href, what, source.sha256, warnings)
 
     yield from (link(source, what) for source, what in evidence.others)
     for arm in evidence.arms:
         for measured in arm.measurements:
-            yield link(measured.source, f"{arm.name}: {measured.workload.name}, {measured.workload.cache} cache")
+            what = f"{arm.name}: {measured.workload.name}, {measured.workload.cache} cache"
+            yield link(measured.source, what, measured.warnings)
 
 
 def html(evidence: Evidence, comparison: Comparison, sources: list[Link]) -> str:
@@ -58,6 +60,7 @@ def html(evidence: Evidence, comparison: Comparison, sources: list[Link]) -> str
         evidence,
         comparison,
         sources=sources,
+        everywhere=_notes_of_every_table(comparison),
         tradeoffs=[list(charts.tradeoffs(group)) for group in comparison.groups],
         distributions=[list(charts.distributions(cohort)) for cohort in alike],
         telemetry=charts.telemetry(alike),
@@ -110,6 +113,11 @@ def _render(
         VERDICTS=VERDICTS,
         **more,
     )
+
+
+def _notes_of_every_table(comparison: Comparison) -> list[str]:
+    tables = [level.notes for group in comparison.groups for level in group.levels]
+    return [note for first in tables[:1] for note in first if all(note in notes for notes in tables)]
 
 
 def _exclusions(comparison: Comparison) -> dict[tuple[str, str], list[str]]:

@@ -1,6 +1,7 @@
 """Campaigns through the command line, on pacers."""
 
 import json
+import pty
 import signal
 
 import pytest
@@ -212,3 +213,17 @@ def test_a_mode_that_does_not_come_back_exits_5_and_the_record_says_so(lab):
     (lab.folder / "spoilt").unlink()
     lab("mode", "recover")
     assert lab.serving() == "prod"
+
+
+def test_at_a_terminal_the_plan_is_shown_and_only_the_campaigns_name_approves_it(lab):
+    lab.enter(lab.production())
+    lab.campaign(SLOTS)
+    ours, theirs = pty.openpty()
+    with open(ours, "r+b", buffering=0) as terminal, open(theirs) as _:
+        running = lab.spawn("eval", "campaign", "night.yaml", stdin=theirs, stdout=theirs)
+        shown = b""
+        while b"Type night to go on" not in shown:
+            shown += terminal.read(4096)
+        terminal.write(b"yes\n")
+        assert "not approved" in running.communicate()[1]
+    assert (running.returncode, b"slots-1 -> slots-4" in shown, started(lab)) == (3, True, ["enter prod"])

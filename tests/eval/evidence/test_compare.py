@@ -37,7 +37,12 @@ def test_many_requests_do_not_make_up_for_noisy_repeats(result, compared):
         result("a", speeds=NOISY, requests=500), result("b", speeds=[s * 1.1 for s in NOISY], requests=500)
     )
     assert only(found).row("b").figures["throughput"].verdict == "no_detectable_difference"
-    assert front(only(found)) == ["b", "a"]
+    assert answer(only(found)) == ["No detectable difference between b and a."]
+
+
+def test_what_a_benchmark_warned_of_stays_with_its_arm(result, compared):
+    warning = "The server had 90% of the prompt tokens cached, though the prompts were unique."
+    assert [arm.cautions for arm in compared(result("a"), result("b", warnings=[warning])).arms] == [(), (warning,)]
 
 
 def test_runs_that_share_a_start_of_the_server_count_as_one_repeat(result, compared):
