@@ -1,8 +1,10 @@
 """Campaigns through the command line, on pacers."""
 
 import json
+import os
 import pty
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -219,11 +221,13 @@ def test_at_a_terminal_the_plan_is_shown_and_only_the_campaigns_name_approves_it
     lab.enter(lab.production())
     lab.campaign(SLOTS)
     ours, theirs = pty.openpty()
-    with open(ours, "r+b", buffering=0) as terminal, open(theirs) as _:
-        running = lab.spawn("eval", "campaign", "night.yaml", stdin=theirs, stdout=theirs)
-        shown = b""
-        while b"Type night to go on" not in shown:
-            shown += terminal.read(4096)
-        terminal.write(b"yes\n")
-        assert "not approved" in running.communicate()[1]
-    assert (running.returncode, b"slots-1 -> slots-4" in shown, started(lab)) == (3, True, ["enter prod"])
+    running = lab.spawn("eval", "campaign", "night.yaml", stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    os.write(ours, b"yes\n")
+    shown = ""
+    with suppress(OSError):  # Reading fails once the command has ended.
+        while part := os.read(ours, 4096):
+            shown += part.decode()
+    os.close(ours)
+    assert all(text in shown for text in ("slots-1 -> slots-4", "Type night to go on", "not approved"))
+    assert (running.wait(), started(lab)) == (3, ["enter prod"])
