@@ -75,7 +75,7 @@ def _show(imported: "Imported", output: Path | None, steps: list[str]) -> None:
     """With no file to write, stdout is the recipe alone."""
     aside = output is None
     if aside:
-        print(imported.recipe, end="")
+        typer.echo(imported.recipe.encode(), nl=False)
     else:
         say(f"Wrote {output}: the mode {imported.name}, with {', '.join(imported.serves)}.", "green")
     sections = {

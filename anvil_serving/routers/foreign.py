@@ -1,4 +1,4 @@
-"""What is the same for every router that is not ours: it passes the model's name on, and we ask it nothing more."""
+"""What the clients of all routers but the built-in one share."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,12 +8,12 @@ from anvil_serving.recipe.routing import Router
 from anvil_serving.routers.calls import Answer, call, key_of, require_identity
 from anvil_serving.routers.places import Place
 from anvil_serving.routers.protocol import Backend, Binding, Entrance, Reveal, RouteState
-from anvil_serving.values import Check
+from anvil_serving.values import Check, failed, passed
 
 
 class ForeignRouter:
-    passes_keys_on = True
-    """A client's key reaches the serve, so a serve's own key opens the route."""
+    needs_serve_key = True
+    """It cannot be given a serve's key, so a client must bring it."""
 
     def __init__(self, config: Router, home: Home, reveal: Reveal) -> None:
         self.config = config
@@ -28,7 +28,7 @@ class ForeignRouter:
 
     def client_key(self, bindings: Sequence[Binding]) -> str | None:
         secret = self.config.api_key
-        if secret is None and self.passes_keys_on:
+        if secret is None and self.needs_serve_key:
             secret = next((backend.api_key for backend in backends_of(bindings) if backend.api_key), None)
         return key_of(secret, self.reveal)
 
@@ -53,7 +53,7 @@ class ForeignRouter:
         if not names or Place.of(self.config.url).local:
             return []
         detail = f"{self.config.url} is not on this host: set `bind` of {names[0]} to an address that it can reach"
-        return [Check(name="router reach", ok=False, detail=detail)]
+        return [failed("router reach", detail)]
 
     def identify(self, backend: Backend) -> None:
         if backend.registration is None:
@@ -62,9 +62,9 @@ class ForeignRouter:
 
 def attempt(name: str, proof: Callable[[], str]) -> Check:
     try:
-        return Check(name=name, ok=True, detail=proof())
+        return passed(name, proof())
     except AnvilError as error:
-        return Check(name=name, ok=False, detail=str(error))
+        return failed(name, str(error))
 
 
 def backends_of(bindings: Sequence[Binding]) -> list[Backend]:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pydantic import JsonValue, ValidationError
 
-from anvil_serving.errors import AnvilError, Failure
+from anvil_serving.errors import AnvilError, Failure, Refused
 from anvil_serving.recipe.routing import Route
 from anvil_serving.routers.calls import Foreign, call, key_of
 from anvil_serving.routers.draining import await_idle
@@ -13,7 +13,7 @@ from anvil_serving.routers.foreign import ForeignRouter, attempt, backends_of, m
 from anvil_serving.routers.places import Place
 from anvil_serving.routers.protocol import Backend, Binding, Entrance, RouteState, Running
 from anvil_serving.routers.workers import OWNER_LABEL, Worker, WorkerApi
-from anvil_serving.values import Check
+from anvil_serving.values import Check, failed, warned
 from anvil_serving.waiting import wait_for
 
 # Before it lists a worker the router asks its /health, which in SGLang generates a token and may take 20 s.
@@ -22,7 +22,7 @@ REMOVE_TIMEOUT = 60
 
 
 class SmgRouter(ForeignRouter):
-    passes_keys_on = False
+    needs_serve_key = False
     _entered: Sequence[Backend] = ()
 
     @cached_property
@@ -37,7 +37,8 @@ class SmgRouter(ForeignRouter):
         admin = attempt("router", self._prove_admin)
         if not admin.ok:
             return [admin]
-        return [admin, attempt("router client key", self._prove_client), *self.prove_reach(bindings)]
+        client = attempt("router client key", lambda: self._prove_client(bindings))
+        return [admin, client, *self.prove_reach(bindings)]
 
     def observe(self, bindings: Sequence[Binding]) -> Sequence[RouteState]:
         try:
@@ -80,9 +81,14 @@ class SmgRouter(ForeignRouter):
         self.api.prove_write()
         return f"{self.config.kind} at {self.config.url} lets {self.config.token or 'anyone'} add and remove workers"
 
-    def _prove_client(self) -> str:
+    def _prove_client(self, bindings: Sequence[Binding]) -> str:
+        key = self.client_key([])
+        for backend in backends_of(bindings):
+            if key and key_of(backend.api_key, self.reveal) not in (None, key):
+                cause = f"the router passes a client's key on, so router.api_key must be the same as {backend.api_key}"
+                raise Refused("router_denied", f"{backend.name} would answer 401 to every client.", cause=cause)
         # /v1/models needs no key. The router checks the key of this request, then rejects it with no worker asked.
-        answer = call("POST", f"{self.config.url}/v1/chat/completions", self.client_key([]), {})
+        answer = call("POST", f"{self.config.url}/v1/chat/completions", key, {})
         if answer.denied:
             raise self.denial("api_key", answer)
         return f"{self.config.api_key} is accepted" if self.config.api_key else "none is needed"
@@ -166,7 +172,7 @@ class SglangRouter(SmgRouter):
         try:
             return [*checks, *self._prove_one_model(bindings)] if checks[0].ok else checks
         except AnvilError as error:
-            return [*checks, Check(name="router models", ok=False, detail=str(error))]
+            return [*checks, failed("router models", str(error))]
 
     def _prove_one_model(self, bindings: Sequence[Binding]) -> list[Check]:
         ours = {binding.alias for binding in bindings}
@@ -175,7 +181,7 @@ class SglangRouter(SmgRouter):
         if not ours or len(models) == 1 or self._routes_by_model():
             return []
         detail = f"without --enable-igw it sends any request to any worker, so it would mix {', '.join(sorted(models))}"
-        return [Check(name="router models", ok=len(ours) == 1, warning=len(ours) == 1, detail=detail)]
+        return [(warned if len(ours) == 1 else failed)("router models", detail)]
 
     def _routes_by_model(self) -> bool:
         answer = call("GET", f"{self.config.url}/get_server_info", self.client_key([]))

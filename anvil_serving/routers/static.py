@@ -9,7 +9,7 @@ from anvil_serving.routers.protocol import Backend, Binding, RouteState, Running
 from anvil_serving.values import Check
 from anvil_serving.waiting import wait_for
 
-# A proxy shuns a server that was down for a while longer: nginx for 10 s, LiteLLM for 5 s.
+# A proxy shuns a server that was down for a while longer: nginx for 10 s, unless told otherwise.
 SETTLE_TIMEOUT = 30
 
 

@@ -5,11 +5,15 @@ import socket
 import pytest
 
 from anvil_serving.errors import Failure
+from anvil_serving.probes.accept import accept
+from anvil_serving.probes.endpoint import Endpoint
+from anvil_serving.recipe.scalars import Secret
 from anvil_serving.routers import smg
 from anvil_serving.routers.places import Place
+from anvil_serving.routers.protocol import Backend
 from anvil_serving.routers.sockets import connections_to
 from anvil_serving.waiting import wait_for
-from tests.rigs.routers import USER_KEY
+from tests.rigs.routers import CLIENT_KEY, USER_KEY
 from tests.routers.contract import backend, behind, bound, cannot_say, client_of, failed, served, stream_on
 
 
@@ -161,3 +165,18 @@ def test_a_connection_is_waiting_from_its_request_until_the_reply():
 )
 def test_a_worker_is_known_by_where_it_listens_however_that_is_spelt(one, other, same):
     assert Place.of(one).matches(Place.of(other)) is same
+
+
+@behind("smg", "sglang")
+def test_a_serve_with_a_key_must_share_it_with_the_routers_clients_and_then_gives_chat_and_embeddings(router, llama):
+    url = llama.start("--api-key", CLIENT_KEY, "--embeddings", "--pooling", "mean")
+    serve = Backend(name="primary", instance="primary-1", url=url, model="smol", api_key=Secret(from_env="SERVE_KEY"))
+    [detail] = failed(client_of(router, {"SERVE_KEY": "another"}).prove(bound(serve)))
+    assert "passes a client's key on" in detail
+
+    client = client_of(router, {"SERVE_KEY": CLIENT_KEY})
+    assert failed(client.prove(bound(serve))) == []
+    client.switch(bound(serve), [])
+    entrance = client.entrance(bound(serve)[0])
+    answers = [accept(Endpoint(entrance.url, "smol", entrance.api_key), probe, 60) for probe in ("chat", "embeddings")]
+    assert [answer.ok for answer in answers] == [True, True], answers

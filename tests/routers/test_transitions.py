@@ -141,7 +141,7 @@ def test_two_real_llama_cpp_replicas_serve_one_alias_across_a_swap(router, anvil
     def replicas(context):
         flags = {"-m": str(llama.gguf), "--alias": "smol", "--port": "${{ port }}", "-np": 2, "-c": context, "-t": 1}
         serve = {"runtime": "process", "engine": "llamacpp", "served_as": "smol", "command": [str(llama.server)]}
-        return dict.fromkeys(("left", "right"), {**serve, "flags": {**flags, "--metrics": True}})
+        return {name: {**serve, "flags": {**flags, "--metrics": True}} for name in ("left", "right")}
 
     def generated():
         urls = [serve["url"] for serve in anvil("mode", "status", "--json").json["serves"]]

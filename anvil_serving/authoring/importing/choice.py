@@ -13,6 +13,8 @@ from anvil_serving.recipe.nodes import suggestion
 
 Verdict = Literal["a model server", "perhaps a model server", "not a model server"]
 
+MAX_SERVICES = 256
+
 # Some of these ask for a GPU, take `--model`, or have an engine in their name.
 _COMPANIONS = re.compile(
     r"redis|valkey|postgres|pgvector|mysql|mariadb|mongo|qdrant|milvus|nginx|haproxy|traefik|caddy|envoy|cloudflared|"
@@ -25,6 +27,8 @@ _HINTS = re.compile(r"--(?:served-)?model\b|\.gguf\b|\bnvidia\b|'gpus?'|/dev/(?:
 
 def choose(source: Source, named: Sequence[str]) -> list[Offer]:
     offers = {offer.name: offer for offer in source.offers}
+    if len(offers) > MAX_SERVICES:
+        raise InvalidInput("invalid_file", f"{source.name} has more than the limit of {MAX_SERVICES} services.")
     for name in named:
         if name not in offers:
             message = f"{source.name} has no service {name}; {suggestion(name, offers)}"

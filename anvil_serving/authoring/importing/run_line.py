@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from anvil_serving.authoring.importing.offer import Offer, Source, require_supplies
-from anvil_serving.authoring.importing.service import Spec, anchored
+from anvil_serving.authoring.importing.service import MAX_COMMAND, Spec, anchored
 from anvil_serving.authoring.importing.shell import ASSIGNMENT, Command, Script
 from anvil_serving.authoring.importing.variables import Variables, assignment, read_raw_env_file
 from anvil_serving.errors import InvalidInput
@@ -43,13 +43,15 @@ _MOUNT_KEYS = {"src": "source", "dst": "target", "destination": "target", "reado
 
 
 def has_run_line(text: str) -> bool:
-    return bool(_RUN.search(text)) and not re.search(r"(?m)^[\"']?services[\"']?\s*:", text)
+    return bool(_RUN.search(text)) and not re.search(r"(?m)^[ {]*[\"']?services[\"']?\s*:", text)
 
 
 def read_run_lines(text: str, source: str) -> Source:
     variables = Variables({**os.environ, "PWD": str(Path.cwd())})
     offers, others = list[Offer](), list[str]()
     try:
+        if len(text) > MAX_COMMAND:
+            raise ValueError(f"it is longer than the limit of {MAX_COMMAND >> 10} KiB")
         for command in Script(text, variables).commands():
             start = _options_start(command.words)
             _assign(command, command.words[:start], variables)

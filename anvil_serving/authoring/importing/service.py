@@ -19,6 +19,8 @@ from anvil_serving.recipe.document import absolute
 Spec = dict[str, Any]
 """A service in Compose's words, with its variables filled in. Every scalar is text."""
 
+MAX_COMMAND = 64 << 10
+
 SAME_IN_A_RECIPE = (
     *("ipc", "shm_size", "ulimits", "network_mode", "networks", "extra_hosts", "user", "working_dir", "cap_add"),
     *("security_opt", "devices", "read_only", "tmpfs", "init", "restart", "stop_grace_period", "mem_limit", "cpuset"),
@@ -69,6 +71,8 @@ def read_service(name: str, spec: Spec, source: str) -> Service:
     spec = {key: value for key, value in spec.items() if value is not None and not key.startswith("x-")}
     not_carried = [_why_not(key) for key in spec if key not in (*SAME_IN_A_RECIPE, *READ_HERE)]
     try:
+        if len(str([spec.get("entrypoint"), spec.get("command")])) > MAX_COMMAND:
+            raise ValueError(f"the command is longer than the limit of {MAX_COMMAND >> 10} KiB")
         environment = pairs(spec.get("environment"), "environment")
         unset = [
             f"environment.{key}: it has no value, here or in this shell" for key, v in environment.items() if v is None

@@ -41,39 +41,37 @@ class Variables:
     """Those that were used with no value and no default, in order."""
     _grown: int = 0
 
-    def fill(self, text: str, depth: int = 0) -> str:
+    def fill(self, text: str) -> str:
         """Raises ValueError, without repeating the text."""
         pieces, at = [], 0
         while (dollar := text.find("$", at)) >= 0:
             pieces.append(text[at:dollar])
-            value, at = ("$", dollar + 2) if text.startswith("$$", dollar) else self.reference(text, dollar, depth)
+            value, at = ("$", dollar + 2) if text.startswith("$$", dollar) else self.reference(text, dollar)
             pieces.append(value)
         return "".join([*pieces, text[at:]])
 
-    def reference(self, text: str, dollar: int, depth: int = 0) -> tuple[str, int]:
+    def reference(self, text: str, dollar: int) -> tuple[str, int]:
         """The value of the reference that starts at `dollar`, and where it ends."""
         if bare := _BARE.match(text, dollar + 1):
-            return self._value(bare[0], "", None, "", depth), bare.end()
+            return self._value(bare[0], "", None, ""), bare.end()
         if not text.startswith("${", dollar):
             return "$", dollar + 1
         end = _closing_brace(text, dollar + 2)
         if not (braced := _BRACED.fullmatch(text, dollar + 2, end)):
             raise ValueError("a ${...} is none of ${NAME}, ${NAME:-default}, ${NAME:+other} and ${NAME:?message}")
-        if depth > MAX_DEPTH:
-            raise ValueError(f"variables are nested deeper than the limit of {MAX_DEPTH} levels")
-        return self._value(braced[1], braced[2], braced[3], braced[4], depth + 1), end + 1
+        return self._value(braced[1], braced[2], braced[3], braced[4]), end + 1
 
     def passed_on(self, name: str) -> str | None:
         """For a variable that is listed with no value."""
         value = self.values.get(name)
         return variable_mark(name, optional=not value) if looks_secret(name, value or "unknown") else value
 
-    def _value(self, name: str, colon: str, operator: str | None, other: str, depth: int) -> str:
+    def _value(self, name: str, colon: str, operator: str | None, other: str) -> str:
         value = self.values.get(name)
         given = bool(value) if colon else value is not None
         if operator == "+":
-            return self.fill(other, depth) if given else ""
-        found = (value or "") if given or operator != "-" else self.fill(other, depth)
+            return self.fill(other) if given else ""
+        found = (value or "") if given or operator != "-" else self.fill(other)
         self._grown += len(found)
         if self._grown > MAX_TEXT:
             raise ValueError(f"with its variables filled in, it is past the limit of {MAX_TEXT >> 20} MiB")
@@ -93,9 +91,9 @@ def _closing_brace(text: str, start: int) -> int:
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return brace.start()
-    if (last := text.rfind("}", start)) < 0:
-        raise ValueError("a ${ is not closed; a dollar sign itself is written $$")
-    return last
+        if depth > MAX_DEPTH:
+            raise ValueError(f"variables are nested deeper than the limit of {MAX_DEPTH} levels")
+    raise ValueError("a ${ is not closed; a dollar sign itself is written $$")
 
 
 def decoded(content: bytes, source: str) -> str:

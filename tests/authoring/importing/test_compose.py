@@ -129,7 +129,7 @@ def test_values_reach_the_engine_as_they_were_typed(importer):
 
 def test_a_later_file_is_laid_over_an_earlier_one(importer):
     base = "services:\n  llm:\n    image: lmsysorg/sglang:${V}\n    environment: [A=1, B=1]\n    volumes: [/a:/data]\n"
-    over = "services:\n  llm:\n    image: lmsysorg/sglang:v1\n    environment: {B: 2}\n    volumes: [/b:/data]\n    gpus: all"
+    over = "services:\n  llm: {image: 'lmsysorg/sglang:v1', environment: {B: 2}, volumes: ['/b:/data'], gpus: all}"
     serve = importer(base, over).serve
     assert (serve.image, serve.gpus, serve.environment) == ("lmsysorg/sglang:v1", "all", {"A": "1", "B": "2"})
     assert [mount.source for mount in serve.volumes] == ["/b"]
@@ -265,7 +265,7 @@ def test_relative_paths_still_lead_to_the_same_place_from_the_recipes_folder(imp
 
 
 def test_a_file_and_its_env_file_read_the_same_as_windows_saves_them(importer):
-    text = "services:\n  llm:\n    image: vllm/vllm-openai:${TAG}\n    env_file: .env\n    command: |\n      --a 1\n      --b 2\n"
+    text = "services:\n  llm:\n    image: x/vllm:${TAG}\n    env_file: .env\n    command: |\n      --a 1\n      --b 2\n"
     variables = "TAG=v1\nHF_TOKEN=abc\nQUOTED='x'\n"
     importer.write(".env", variables)
     clean = importer(text)
@@ -296,6 +296,8 @@ def test_a_file_and_its_env_file_read_the_same_as_windows_saves_them(importer):
         (services(a="{command: x}"), "has no image"),
         ("services: {a: {image: é}}".encode("latin-1"), "not UTF-8"),
         (b"#" * (2 << 20), "limit of 1 MiB"),
+        (services(**{f"s{number}": "{image: x}" for number in range(257)}), "limit of 256 services"),
+        (services(a="{image: x, command: %s}" % ("a " * 40_000)), "limit of 64 KiB"),
     ],
     ids=lambda value: str(value)[:40],
 )

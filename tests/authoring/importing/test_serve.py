@@ -14,21 +14,51 @@ MAIN = Model(id="a/b", revision="main")
     ("line", "engine", "model", "served_as", "argv"),
     [
         ("vllm/vllm-openai --model a/b", "vllm", MAIN, "a/b", "--model a/b --revision main"),
-        ("vllm/vllm-openai a/b --served-model-name x y", "vllm", MAIN, "x", "a/b --served-model-name x y --revision main"),
-        (f"example/own vllm serve a/b --revision={SHA}", "vllm", Model(id="a/b", revision=SHA), "a/b", f"vllm serve a/b --revision {SHA}"),
+        (
+            "vllm/vllm-openai a/b --served-model-name x y",
+            "vllm",
+            MAIN,
+            "x",
+            "a/b --served-model-name x y --revision main",
+        ),
+        (
+            f"example/own vllm serve a/b --revision={SHA}",
+            "vllm",
+            Model(id="a/b", revision=SHA),
+            "a/b",
+            f"vllm serve a/b --revision {SHA}",
+        ),
         ("-v /h:/m vllm/vllm-openai /m/x", "vllm", Model(path="/h/x"), "/m/x", "MODEL_PATH --served-model-name /m/x"),
         ("vllm/vllm-openai --model /baked/in", "vllm", None, "/baked/in", "--model /baked/in"),
         ("-v store:/m vllm/vllm-openai --model /m/x", "vllm", None, "/m/x", "--model /m/x"),
         ("-v /h:/model vllm/vllm-openai --model /models", "vllm", None, "/models", "--model /models"),
-        (f"-v /h:/m -v /other:/m/x {LLAMA} -m /m/x/y.gguf", "llamacpp", Model(path="/other/y.gguf"), "y.gguf", "-m MODEL_PATH"),
+        (
+            f"-v /h:/m -v /other:/m/x {LLAMA} -m /m/x/y.gguf",
+            "llamacpp",
+            Model(path="/other/y.gguf"),
+            "y.gguf",
+            "-m MODEL_PATH",
+        ),
         (f"{LLAMA} -hf a/b:Q4 --alias x", "llamacpp", None, "x", "-hf a/b:Q4 --alias x"),
         (f"-e LLAMA_ARG_MODEL=/y.gguf -e LLAMA_ARG_ALIAS=x {LLAMA}", "llamacpp", None, "x", ""),
-        (f"{SGLANG} --model-path a/b", "sglang", MAIN, "a/b", "python3 -m sglang.launch_server --model-path a/b --revision main"),
-        ("ghcr.io/huggingface/text-generation-inference --model-id a/b", "openai", MAIN, "a/b", "--model-id a/b --revision main"),
+        (
+            f"{SGLANG} --model-path a/b",
+            "sglang",
+            MAIN,
+            "a/b",
+            "python3 -m sglang.launch_server --model-path a/b --revision main",
+        ),
+        (
+            "ghcr.io/huggingface/text-generation-inference --model-id a/b",
+            "openai",
+            MAIN,
+            "a/b",
+            "--model-id a/b --revision main",
+        ),
         ("example/own serve --model a/b", "openai", None, "a/b", "serve --model a/b"),
     ],
     ids=lambda value: value[:50] if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_the_engine_the_model_and_its_served_name_are_worked_out(importer, line, engine, model, served_as, argv):
     outcome = importer(f"docker run {line}")
     serve = outcome.serve
