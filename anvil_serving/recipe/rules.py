@@ -49,6 +49,7 @@ def broken(recipe: Recipe, root: Node, known: Sequence[Problem], *, require_pins
     if recipe.serves and not wrong & {("routes",), ("router",)}:
         names = {name: served_as(serve) for name, serve in recipe.serves.items()}
         found += routing_problems(recipe.router, recipe.routes, names)
+        found += _unfindable(recipe)
     problems = [root.problem(path, message) for path, message in found]
     return problems + [root.problem(path, message, on_key=path != ("name",)) for path, message in _names(recipe)]
 
@@ -62,6 +63,14 @@ def findings(recipe: Recipe, rules: Sequence[Rule], known: Sequence[Problem]) ->
         for rule, keys in rules if "like" not in wrong else ():
             if not keys & (wrong | (meant - serve.model_fields_set)):
                 yield from ((("serves", name, *path), message) for path, message in rule(serve))
+
+
+def _unfindable(recipe: Recipe) -> Findings:
+    """A router that we never change finds a serve by its port, by a network alias, or by labels."""
+    routed = {name for route in recipe.routes.values() for name in route.serves}
+    for name, serve in recipe.serves.items() if recipe.router and recipe.router.kind == "static" else ():
+        if name in routed and not (serve.port or serve.ports or serve.networks or serve.labels):
+            yield ("serves", name), "a static router is never told a port that is chosen: add the `port` it sends to"
 
 
 def _names(recipe: Recipe) -> Findings:

@@ -7,7 +7,7 @@ RECIPE = """
 version: 1
 name: routed
 serves:
-  primary: {runtime: process, command: serve, served_as: qwen}
+  primary: {runtime: process, command: serve, served_as: qwen, port: 8000}
   spare: {runtime: process, command: serve, served_as: small}
   speech: {runtime: process, command: serve, probe: {path: /health}}
 routes: {%s}
@@ -84,3 +84,9 @@ def test_a_url_with_a_credential_is_invalid_and_is_not_repeated(load, url):
 def test_a_router_is_read_as_people_type_it(load):
     mode = load(PLAIN, "{kind: HAProxy, url: 'http://127.0.0.1:8080/v1/', socket: '[::1]:9999', backend: llm}")
     assert (mode.router.kind, mode.router.url) == ("haproxy", "http://127.0.0.1:8080")
+
+
+def test_a_static_router_needs_a_serve_that_it_can_find(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text(RECIPE % ("small: {serves: [spare]}", router("static")))
+    with pytest.raises(InvalidInput, match=r"serves\.spare: a static router is never told a port"):
+        load_recipe(path)
