@@ -13,12 +13,14 @@ from anvil_serving.probes.answer import Answer, Events
 from anvil_serving.probes.endpoint import Endpoint
 from anvil_serving.waiting import wait_for
 
-ENDLESS = "{number}. Count from 1 to 2000, with one number on each line. Leave none out.\n1\n2\n3\n"
+# Without `ignore_eos`, only the prompt keeps an answer going. Small models will not count far, but all tell stories.
+ENDLESS = "{number}. Write a very long story, in twenty chapters, about a sailor who travels around the world.\n"
 ENDLESS_TOKENS = 128
 _LENGTHS = (512, 2048, 16384)
 # The rest are queued once those under way have run this long, and this far, since the last one joined them.
 _SETTLE_S = 1.5
 _SETTLE_PIECES = 16
+_SETTLE_LOOKS = 20
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class Measured:
     peak: int
     """The most streams that produced tokens at once. Where it equals `streams`, the limit may be higher."""
     settled: bool
-    """Whether the others were seen to wait, or were turned away, while these ran."""
+    """Whether all ran, or the others were seen to wait for as long as it takes to be sure."""
+    brief: bool = False
+    """Some answers were over so soon that they may never have met: `peak` is only a lower bound."""
     problem: str | None = None
 
 
@@ -58,8 +62,7 @@ def _round(endpoint: Endpoint, streams: int, probe: str, tokens: int, timeout: f
             path, body = completion_request(endpoint, probe, ENDLESS.format(number=number), tokens)
             call = Call(endpoint.url + path, endpoint.api_key, timeout, {**body, **extra}, reader.feed)
             calls.append(stack.enter_context(call))
-        wait_for(lambda: is_settled(answers) or all(call.over for call in calls), timeout, every=0.02)
-        settled = is_settled(answers)
+        settled = _watch(calls, answers, timeout)
         replies = [call.hang_up() for call in calls]
     failures = [
         answer.problem or reply.describe()
@@ -67,7 +70,23 @@ def _round(endpoint: Endpoint, streams: int, probe: str, tokens: int, timeout: f
         if answer.problem or not (reply.ok or reply.fault == "cancelled")
     ]
     problem = blanked(f"{len(failures)} failed: {failures[0]}", endpoint.api_key) if failures else None
-    return Measured(streams, peak_of(answers), settled, problem)
+    brief = not settled and any(answer.finish and len(answer.token_times) < _SETTLE_PIECES for answer in answers)
+    return Measured(streams, peak_of(answers), settled, brief, problem)
+
+
+def _watch(calls: Sequence[Call], answers: Sequence[Answer], timeout: float) -> bool:
+    """On a busy host some streams are read late, which looks like a queue. So a queue must be seen again and again."""
+    looks = 0
+
+    def sure() -> bool:
+        nonlocal looks
+        looks = looks + 1 if is_settled(answers) else 0
+        return looks >= _SETTLE_LOOKS or peak_of(answers) == len(answers)
+
+    for call in calls:
+        call.wait_until_sent()
+    wait_for(lambda: sure() or all(call.over for call in calls), timeout, every=0.02)
+    return sure()
 
 
 def is_settled(answers: Sequence[Answer]) -> bool:
@@ -78,7 +97,7 @@ def is_settled(answers: Sequence[Answer]) -> bool:
     if not running or any(answer.finish for answer in answers):
         return False
     joined = max(times[0] for times in running)
-    return any(
+    return all(times[-1] > joined for times in running) and any(
         len(times) > _SETTLE_PIECES and times[-_SETTLE_PIECES] > joined and times[-1] > joined + _SETTLE_S
         for times in running
     )

@@ -66,8 +66,9 @@ def _measured(
     if found.peak > wanted:
         return _concurrency(endpoint, wanted, found.peak, facts, log, " or more (measured)"), None
     how = f" (measured: {found.peak} of {found.streams} streams produced tokens at once"
+    how += ", but its answers were too short to be sure" if found.brief else ""
     how += f"; {found.problem})" if found.problem else ")"
-    return _concurrency(endpoint, wanted, found.peak, facts, log, how), found.peak
+    return _concurrency(endpoint, wanted, found.peak, facts, log, how), None if found.brief else found.peak
 
 
 def _context(endpoint: Endpoint, wanted: int, facts: Facts, log: str) -> Check:

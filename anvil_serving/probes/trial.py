@@ -17,6 +17,7 @@ ASSUMED_CONTEXT = 8192
 Body = dict[str, JsonValue]
 
 _LONGEST_DEADLINE = 1800
+_TOKEN_S = 0.1
 
 
 class Failed(Exception):
@@ -78,6 +79,8 @@ class Trial:
     """By the check under way."""
     reasons: bool | None = None
     """Whether the model thinks before it answers; None until it has answered."""
+    token_s: float = _TOKEN_S
+    """The time that deadlines allow a token. It follows a server that shows itself to be slower."""
 
     @property
     def served_context(self) -> int | None:
@@ -104,8 +107,8 @@ class Trial:
     def send(self, label: str, path: str, body: Body, *, prompt_tokens: int = 0, wave: int = 1) -> Sent:
         """The deadline allows for a slow server that takes a wave's requests one at a time."""
         budget = body.get("max_tokens") or body.get("max_output_tokens")
-        work = prompt_tokens / 100 + (budget if isinstance(budget, int) else 0) / 10
-        timeout = self.settings.timeout or min(60 + wave * work, _LONGEST_DEADLINE)
+        work = _work(prompt_tokens, budget if isinstance(budget, int) else 0)
+        timeout = self.settings.timeout or min(60 + wave * work * self.token_s, _LONGEST_DEADLINE)
         self.progress.status(label)
         self.sent.append(Sent(self.endpoint, label, path, {"model": self.endpoint.model, **body}, timeout))
         return self.sent[-1]
@@ -144,7 +147,13 @@ class Trial:
 
     def _wave(self, questions: Sequence[Question]) -> list[Answer]:
         wave = [self.chat(question, self.budget(question.prompt_tokens), len(questions)) for question in questions]
-        return [sent.answer() for sent in wave]
+        return [self.timed(sent) for sent in wave]
+
+    def timed(self, sent: Sent) -> Answer:
+        answer = sent.answer()
+        if work := _work(answer.usage.prompt_tokens or 0, answer.usage.completion_tokens or 0):
+            self.token_s = max(_TOKEN_S, 3 * sent.reply().seconds / work)
+        return answer
 
     def unfinished(self, answer: Answer, right: str = "stop") -> str | None:
         """What keeps this from being a finished answer, whatever it says."""
@@ -167,6 +176,11 @@ class Trial:
     def stalled(self) -> bool:
         """A request of this check has run into its deadline: more would only wait as long."""
         return any(sent.call.over and sent.reply().fault == "deadline" for sent in self.sent)
+
+
+def _work(prompt_tokens: int, output_tokens: int) -> float:
+    """In output tokens: prefill is at least ten times as fast."""
+    return prompt_tokens / 10 + output_tokens
 
 
 def _shows_reasoning(answer: Answer) -> bool:

@@ -95,7 +95,7 @@ class PreflightSettings(Value):
         16_384, ge=1, le=1_000_000, description="The budget of an answer once the model has been seen to reason."
     )
     timeout: Duration | None = Field(
-        None, gt=0, le=86_400, description="The deadline of each request. Default: 60s, and more for long ones."
+        None, gt=0, le=86_400, description="The deadline of each request. Default: from its size and the server's pace."
     )
     extra_body: Annotated[dict[str, JsonValue], AfterValidator(_extra_body)] = Field(
         {}, description="Further fields of each chat request, such as `chat_template_kwargs`."

@@ -8,6 +8,7 @@ import pytest
 from anvil_serving.home import Home
 from anvil_serving.probes.checks.table import CHECKS
 from anvil_serving.probes.qualify import qualify
+from anvil_serving.probes.trial import Question, Trial, user
 from anvil_serving.progress import Progress
 from anvil_serving.recipe.preflight import PreflightSettings
 from tests.rigs.pacer import free_port
@@ -286,3 +287,14 @@ def test_a_silent_server_costs_json_one_deadline_and_not_one_for_each_wave(scrip
     (verdict,) = run(server.endpoint(), ["json"], repeat=50, timeout=0.2)
     assert "no answer within 0.2s" in verdict.detail
     assert len(verdict.exchanges) == 3
+
+
+def test_deadlines_follow_a_server_that_has_shown_itself_slow(scripted):
+    server = scripted(twist=lambda request, say: replace(say, pace=0.5))
+    trial = Trial(server.endpoint(), [], PreflightSettings(), Progress())
+    question = Question("hello", user("Hello"), prompt_tokens=0)
+    first = trial.chat(question, 1)
+    trial.timed(first)
+    with trial.chat(question, 100).call as second:
+        assert first.call.timeout == 60.1
+        assert second.timeout > 60 + 100 * 0.5

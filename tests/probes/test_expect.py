@@ -32,6 +32,12 @@ def test_streams_that_take_turns_in_a_slot_are_not_counted_twice(scripted):
     assert measure_admission(server.endpoint(), 4).peak == 2
 
 
+def test_answers_too_short_to_overlap_are_not_taken_for_a_limit(scripted):
+    found = examined(scripted(twist=lambda request, say: replace(say, text="No.")).endpoint(), concurrency=4)
+    assert (found.admission, found.checks[0].ok) == (None, False)
+    assert "too short to be sure" in found.checks[0].detail
+
+
 def test_requests_that_are_turned_away_are_not_admitted_and_the_reason_is_given(scripted):
     server = scripted(twist=lambda request, say: say if request.text < "3" else Say("queue full", status=429))
     (check,) = examined(server.endpoint(), concurrency=4).checks

@@ -79,7 +79,7 @@ def _right_answer(request):
         return Say(OBJECT)
     if code := re.search(r"secret code is (\d+)", request.text):
         return Say(code[1])
-    if "Count from 1" in request.text:
+    if "a very long story" in request.text:
         return Say("1 2 " * 20_000, pace=0.01)
     return Say("The capital of France is Paris.")
 

@@ -17,6 +17,9 @@ _LONGEST_START_S = 120
 # Long enough that only a cancellation frees the slot in time.
 _LONGEST_ANSWER = 16_384
 _LONGEST_PROMPT = 8192
+_SHORT_PROMPT = 64
+# On a slow server, a prompt that takes this long is long enough.
+_PREFILL_S = 5
 _CONTEXT_IF_UNKNOWN = 1024
 
 
@@ -26,12 +29,13 @@ def cancel(trial: Trial) -> str:
     streams = _open(trial, "hang up in decode", max(min(published, _MOST_STREAMS), trial.settings.concurrency))
     slots, first_token_s = _hang_up_in_decode(streams)
     _require_back(trial, "decode", slots, idle, _GRACE_S + 3 * first_token_s)
-    tokens = min(_context(trial) // 2, _LONGEST_PROMPT)
+    token_s = first_token_s / _SHORT_PROMPT
+    tokens = min(_context(trial) // 2, _LONGEST_PROMPT, max(int(_PREFILL_S / token_s), 4 * _SHORT_PROMPT))
     # Half the time that a short prompt took is surely inside a long one's prefill; failing that, hang up at once.
     if not any(_hang_up_in_prefill(trial, slots, tokens, pause) for pause in (min(first_token_s / 2, 0.5), 0)):
         raise CannotRun("every long prompt had its first token before the client could hang up")
     # An engine may finish the prefill that it has begun.
-    _require_back(trial, "prefill", slots, idle, _GRACE_S + 3 * first_token_s + min(slots * tokens / 50, 60))
+    _require_back(trial, "prefill", slots, idle, _GRACE_S + 3 * first_token_s + min(2 * slots * tokens * token_s, 300))
     confirmed = "" if idle is None else ", and the engine's own count agrees"
     return f"{slots} of {slots} slots came back after disconnects in decode and in prefill{confirmed}"
 

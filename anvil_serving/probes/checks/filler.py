@@ -66,7 +66,7 @@ class Ruler:
 def calibrate(trial: Trial) -> Ruler:
     counts = []
     for units in _SAMPLES:
-        answer = trial.chat(Question("counting tokens", user(opening() + filler(units))), 1).answer()
+        answer = trial.timed(trial.chat(Question("counting tokens", user(opening() + filler(units))), 1))
         if answer.problem:
             raise Failed(f"a short prompt failed: {answer.problem}")
         counts.append(answer.usage.prompt_tokens or 0)

@@ -52,7 +52,7 @@ def _chunks(trial: Trial) -> list[int]:
 
 
 def _around(trial: Trial, ruler: Ruler, edge: int, faults: list[tuple[str, str | None]]) -> list[Answer]:
-    answers = []
+    answers: list[Answer] = []
     correction = 0
     for tokens in (edge - 1, edge, edge + 1):
         for _ in range(_AIMS):
