@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from anvil_serving.gateway.backlog import Backlog
 from anvil_serving.gateway.messages import Headers
 
 # Uvicorn and llama.cpp close an idle connection after 5 s. Closing first avoids the race.
@@ -34,6 +35,7 @@ class Upstream(asyncio.Protocol):
         self.lane: Callable[[bytes], bool] | None = None
         """Is offered each read that begins between two chunks and two events, and may spare the parser it."""
         self._pool = pool
+        self._put_off = b""
         self._receiver: Receiver | None = None
         self._headers: Headers = {}
         self._parts: list[bytes] = []
@@ -66,6 +68,20 @@ class Upstream(asyncio.Protocol):
         if (lane := self._open_lane) and lane(data):
             return
         self._open_lane = None
+        if self._put_off:
+            self._parse(self._put_off + data)
+        elif self._receiver and (lane or not self.answered):
+            self._put_off = data
+            self._pool.backlog.add(self._catch_up)
+        else:
+            self._parse(data)
+
+    def _catch_up(self) -> None:
+        if self._put_off:
+            self._parse(self._put_off)
+
+    def _parse(self, data: bytes) -> None:
+        self._put_off = b""
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError:
@@ -86,6 +102,7 @@ class Upstream(asyncio.Protocol):
                 self._open_lane = self.lane
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._catch_up()
         if self._receiver and self.answered and self._until_close and error is None:
             self._keep_alive = False
             self._finish(self._receiver)
@@ -133,6 +150,7 @@ class Pool:
         parts = urlsplit(url)
         self._address = parts.hostname or "", parts.port or 80
         self._on_hang_up = on_hang_up
+        self.backlog = Backlog()
         self._idle: dict[Upstream, None] = {}
         self.authority = parts.netloc.encode()
         self.base = parts.path.rstrip("/").encode()

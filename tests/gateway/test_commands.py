@@ -120,8 +120,9 @@ def test_serve_runs_in_the_foreground_and_tells_systemd_when_it_is_ready(anvil):
     assert not revive(Home(anvil.home))
 
 
-def test_the_systemd_unit_is_valid():
-    unit = Path(__file__).parents[2] / "systemd/anvil-serving-router.service"
+@pytest.mark.parametrize("name", ["router", "recover"])
+def test_the_systemd_unit_is_valid(name):
+    unit = Path(__file__).parents[2] / f"systemd/anvil-serving-{name}.service"
     verified = subprocess.run([need("systemd-analyze"), "verify", unit], capture_output=True, text=True)
     assert (verified.returncode, verified.stdout + verified.stderr) == (0, "")
 

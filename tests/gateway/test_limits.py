@@ -68,7 +68,8 @@ def test_older_and_stranger_clients_are_served(router, quick):
 
 def test_a_client_that_stalls_sending_or_reading_is_dropped_and_costs_no_memory(anvil, quick):
     router = Running(anvil, "--client-timeout", "500ms")
-    router.route(serve(server := quick(itl_ms=0, tokens_per_chunk=1000)))
+    # About 90 MB an answer: far more than the kernel's socket buffers can take.
+    router.route(serve(server := quick(itl_ms=0, tokens_per_chunk=10)))
     assert router.raw(b"POST /v1/completions HTTP/1.1\r\nContent-Le").startswith(b"HTTP/1.1 408")
     assert router.raw(post(ASK)[:-1]).startswith(b"HTTP/1.1 408")
 
