@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.rigs")
+pytest.register_assert_rewrite("tests.rigs", "tests.mode.site", "tests.mode.forked")
 
 pytest_plugins = [
     "tests.rigs.bystander",

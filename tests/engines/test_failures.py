@@ -64,6 +64,11 @@ def test_the_root_is_named_and_not_the_nccl_error_that_it_caused(root):
 def test_real_llamacpp_names_its_unknown_flag_and_its_taken_port_and_nothing_on_a_good_start(llama):
     port = llama.start().rpartition(":")[2]
     assert diagnose(llama.log.read_text()) is None
-    for kind, flags in (("unknown_flag", ["--no-such-flag"]), ("port_in_use", ["-m", llama.gguf, "--port", port])):
-        output = subprocess.run([llama.server, *flags], capture_output=True, text=True, timeout=60)
-        assert diagnose(output.stdout + output.stderr).kind == kind
+
+    def last_words(*flags):
+        """llama.cpp logs from a thread that it does not wait for, so one exit in about thirty loses its log."""
+        runs = (subprocess.run([llama.server, *flags], capture_output=True, text=True, timeout=60) for _ in range(20))
+        return next(log for run in runs if "error" in (log := run.stdout + run.stderr))
+
+    assert diagnose(last_words("--no-such-flag")).kind == "unknown_flag"
+    assert diagnose(last_words("-m", llama.gguf, "--port", port)).kind == "port_in_use"

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.mode.site", "tests.mode.forked")
-
-from tests.mode.site import Site  # noqa: E402
+from tests.mode.site import Site
 
 
 @pytest.fixture

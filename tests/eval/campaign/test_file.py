@@ -134,7 +134,10 @@ def test_the_digest_moves_with_a_recipe_but_not_with_comments_line_ends_or_a_bom
         ("arms: {a: {recipe: replicas.yaml, set: {flags.--x: 1}}}", "say which serve"),
         ("arms: {a: {recipe: replicas.yaml, set: {routes: null, router: null}}}", "say what to measure"),
         ("arms: {a: {recipe: base.yaml, route: lm}}", "did you mean `llm`"),
-        ("arms: {a: {recipe: replicas.yaml, set: {router.kind: static}}}", "add llm to `production_aliases`"),
+        (
+            "arms: {a: {recipe: replicas.yaml, set: {router.kind: smg, serves.primary.served_as: llm}}}",
+            "add llm to `production_aliases`",
+        ),
         ("arms: {a-1: base.yaml, a: {recipe: base.yaml, matrix: {vars.slots: [1]}}}", "also called a-1"),
         ("arms: {../a: base.yaml}", "goes into file names"),
         ("arms: {idle: base.yaml}", "idle"),
