@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from anvil_serving.engines.call import request
+from anvil_serving.eval.benchmark.filler import filler
+from benchmarks.reading_floor import microseconds_a_chunk
 from tests.rigs.command import EXECUTABLE
 from tests.rigs.llama import Llama
 from tests.rigs.pacer import Pacer, build_pacer
@@ -40,6 +43,7 @@ class Shape:
     input: int = 128
     output: int = 128
     model: str = "pacer"
+    prompts: Path | None = None
 
     @property
     def ideal_tokens_per_s(self):
@@ -88,8 +92,12 @@ def anvil(url, shape):
 
 
 def vllm(url, shape):
+    prompts = f"--dataset-name random --random-input-len {shape.input} --random-output-len {shape.output}"
+    if shape.prompts:
+        prompts = f"--dataset-name custom --dataset-path {shape.prompts} --custom-output-len {shape.output}"
+        prompts += " --skip-chat-template"
     command = f"""bench serve --backend openai-chat --base-url {url} --endpoint /v1/chat/completions
-        --model {shape.model} --dataset-name random --random-input-len {shape.input} --random-output-len {shape.output}
+        --model {shape.model} {prompts}
         --num-prompts {shape.requests} --max-concurrency {shape.streams} --num-warmups {shape.streams} --ignore-eos
         --seed {time.time_ns() % 2**31} --percentile-metrics ttft,tpot,e2el --disable-tqdm --save-result
         --result-filename result.json"""
@@ -158,7 +166,8 @@ def run(client, url, shape, has_begun=lambda: True):
         if ended[1]:
             sys.exit(f"{client.__name__} failed:\n{Path(name, 'log').read_text()[-3000:]}")
         figures = read(Path(name))
-    if figures["completed"] != shape.requests:
+    # vLLM's client loses the requests that it sends on a connection which llama.cpp is closing.
+    if figures["completed"] != shape.requests and (shape.model == "pacer" or client is anvil):
         sys.exit(f"{client.__name__} completed {figures['completed']} of {shape.requests} requests")
     cpu = max(cpu, ended[2].ru_utime + ended[2].ru_stime) - (cpu_before or 0)
     return {**figures, "launched": launched, "cpu_s": cpu, "mb": peak / 1e6}
@@ -219,8 +228,18 @@ def against_the_pacer(binary, parts, clients, runs):
     table(header.split("|"), rows)
     if (ours := at_256.pop("anvil", None)) and at_256:
         error = (ours["ttft_p99"] - TTFT_MS) / (min(peer["ttft_p99"] for peer in at_256.values()) - TTFT_MS)
-        cpu = ours["cpu_us"] / min(peer["cpu_us"] for peer in at_256.values())
-        print(f"At 256 streams, against the best peer: {error:.2f} times its p99 error and {cpu:.2f} times its CPU.\n")
+        best = min(peer["cpu_us"] for peer in at_256.values())
+        floor = median(reading_alone(binary, CASES["256"][1]) for _ in range(runs))
+        print(f"At 256 streams, against the best peer: {error:.2f} times its p99 error and", end=" ")
+        print(f"{ours['cpu_us'] / best:.2f} times its CPU. Reading alone: {floor:.1f} µs, {floor / best:.2f} times.\n")
+
+
+def reading_alone(binary, shape):
+    pacer = Pacer.start(binary, ttft_ms=TTFT_MS, itl_ms=TPOT_MS)
+    try:
+        return microseconds_a_chunk(pacer.port, shape.streams, shape.requests, shape.output)
+    finally:
+        pacer.kill()
 
 
 def memory(binary):
@@ -229,13 +248,24 @@ def memory(binary):
 
 
 def on_llama(folder, runs):
-    """vLLM's lengths leave out the chat template, so ours are set to those that the server counted for it."""
-    rig, shape = Llama(folder, None), Shape(1, 8, input=64, output=32, model="smol")
+    """Both clients run at once, since a CPU server's pace drifts by more than they differ.
+
+    vLLM's random prompts need a /tokenize that llama.cpp lacks, so it gets a file. Ours are made as long.
+    """
+    rig, shape = Llama(folder, None), Shape(1, 24, input=64, output=32, model="smol", prompts=folder / "prompts.jsonl")
+
+    def with_new_prompts(shape):
+        texts = (filler(shape.input, os.urandom(8)).decode() for _ in range(shape.requests))
+        shape.prompts.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+        return shape
+
     try:
         url, rounds = rig.start(), []
+        as_long = replace(shape, input=round(run(vllm, url, with_new_prompts(replace(shape, requests=2)))["input"]))
         for _ in range(runs):
-            theirs = run(vllm, url, shape)
-            rounds.append((run(anvil, url, replace(shape, input=round(theirs["input"]))), theirs))
+            with ThreadPoolExecutor() as threads:
+                both = threads.map(run, (anvil, vllm), (url, url), (as_long, with_new_prompts(shape)))
+                rounds.append(tuple(both))
             print(*rounds[-1], sep="\n", file=sys.stderr)
     finally:
         for server in rig.started:

@@ -2,7 +2,7 @@
 
     python benchmarks/router.py [--rounds N] [--only latency|scale|memory]
 
-It needs Linux, a C compiler, haproxy and the `test` extra, and takes about four minutes.
+It needs Linux, a C compiler, haproxy and the `test` extra, and takes about seven minutes.
 """
 
 import argparse
@@ -170,7 +170,7 @@ def memory(way):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--only", choices=("latency", "scale", "memory"))
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -23,7 +23,7 @@ from tests.rigs.nvml import Nvml, build_nvml
 from tests.rigs.pacer import build_pacer
 from tests.rigs.parts import need
 
-RUNS = 15
+RUNS = 41
 SWAPS = 7
 EVENTS = 100_000
 START = "sleep 2; exec /pacer --host 0.0.0.0 --port 8000 --ttft-ms 0.{} --itl-ms 0"
@@ -86,8 +86,13 @@ def host(folder, engine, pacer, nvml):
     for variant, name in enumerate("ab"):
         serve = {"image": engine.pacer_image, "served_as": "pacer", "port": site.port, "container_port": 8000}
         site.recipe(name, serve | {"gpus": [int(folder.name)], "command": ["sh", "-c", START.format(variant)]})
-    site.enter("a.yaml")
+    site.installed(*approved(site, "a.yaml"))
     return site
+
+
+def approved(site, recipe):
+    plan = site.installed("mode", "enter", recipe, "--preview", "--json").json
+    return "mode", "enter", recipe, "--approve", plan["plan_id"], "--allow-interruption"
 
 
 def measure(folder):
@@ -130,8 +135,8 @@ def outages(site, engine):
         by_hand()
 
     def our_swap():
-        approved = site.approval("mode", "enter", "ba"[next(names) % 2] + ".yaml")
-        return outage(site.router["url"], "llm", lambda: site.installed(*approved))
+        command = approved(site, "ba"[next(names) % 2] + ".yaml")
+        return outage(site.router["url"], "llm", lambda: site.installed(*command))
 
     running = []
     by_hand()

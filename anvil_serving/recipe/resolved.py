@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pydantic import ConfigDict
+
 from anvil_serving.recipe.benchmark import BenchmarkSettings
 from anvil_serving.recipe.models import Serve
 from anvil_serving.recipe.preflight import PreflightSettings
@@ -14,6 +16,9 @@ class ResolvedServe(Serve):
     """Paths are absolute, `served_as` is filled in, and of the placeholders only those known at launch remain:
     `host`, `port`, `model.path` and `models.NAME.path`.
     """
+
+    # Built once, here. Left for later, it would be built again inside each value that holds one.
+    model_config = ConfigDict(defer_build=False)
 
     name: str
     fingerprint: str
