@@ -9,6 +9,7 @@ from anvil_serving.cli.output import JsonFlag, finish, say, table
 from anvil_serving.errors import Exit, InvalidInput
 
 if TYPE_CHECKING:
+    from anvil_serving.eval.benchmark.result import Distribution
     from anvil_serving.eval.combine.format import Combined
 
 Results = Annotated[
@@ -117,6 +118,10 @@ def _show_combined(combined: "Combined", output: Path | None) -> None:
     def between(lower: float, upper: float) -> str:
         return " to ".join(dict.fromkeys(f"{bound:,.2f}" for bound in (lower, upper)))
 
+    def percentile(times: "Distribution", name: str) -> str:
+        ms = getattr(times, name)
+        return "-" if ms is None else number(ms) + "*" * (name in times.too_few)
+
     say(f"{len(combined.replicas)} replicas: {combined.workload.name}, {combined.workload.cache} cache", bold=True)
     rows = [
         (
@@ -125,11 +130,15 @@ def _show_combined(combined: "Combined", output: Path | None) -> None:
             level.failed,
             between(level.output_tokens_per_s_bounds.lower, level.output_tokens_per_s_bounds.upper),
             between(level.window_s.lower, level.window_s.upper),
-            *("-" if ms is None else number(ms) for ms in (level.ttft_ms.p50, level.ttft_ms.p99, level.e2e_ms.p50)),
+            percentile(level.ttft_ms, "p50"),
+            percentile(level.ttft_ms, "p99"),
+            percentile(level.e2e_ms, "p50"),
         )
         for level in combined.levels
     ]
     table(("load", "completed", "failed", "tok/s", "window, s", "TTFT p50, ms", "TTFT p99, ms", "E2E p50, ms"), rows)
+    if any(str(cell).endswith("*") for row in rows for cell in row):
+        say("* Too few samples.")
     for warning in combined.warnings:
         say(f"Warning: {warning}", "yellow")
     if output:

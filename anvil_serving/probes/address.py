@@ -3,23 +3,35 @@
 import os
 from urllib.parse import urlsplit
 
-from anvil_serving.engines.call import excerpt
-from anvil_serving.engines.openai import listed_models
+from anvil_serving.engines.call import excerpt, request
+from anvil_serving.engines.openai import ModelList
+from anvil_serving.engines.protocol import DEADLINE
 from anvil_serving.engines.table import detect_engine
-from anvil_serving.errors import InvalidInput
+from anvil_serving.errors import InvalidInput, Refused
 from anvil_serving.probes.endpoint import Endpoint
 
 
 def endpoint_at(url: str, model: str | None, api_key_env: str | None) -> Endpoint:
     """With no `model`, the server must list exactly one."""
     base, key = base_url(url), _key(api_key_env)
-    if not model:
-        names = [listed.id for listed in listed_models(base, key)]
-        if len(names) != 1:
-            cause = f"it lists {excerpt(', '.join(names), 300)}" if names else f"{base}/v1/models gave no model"
-            raise InvalidInput("model_needed", "--url needs --model here.", cause=cause)
-        model = names[0]
-    return Endpoint(base, model, key, detect_engine(base, key))
+    return Endpoint(base, model or _only_model(base, key), key, detect_engine(base, key))
+
+
+def _only_model(base: str, key: str | None) -> str:
+    reply = request(f"{base}/v1/models", key, DEADLINE)
+    if reply.status is None:
+        advice = "Check the URL, and that the server is running."
+        raise Refused("server_unreachable", f"{base} does not answer.", cause=reply.describe(), next=advice)
+    if reply.status in (401, 403):
+        advice = "Check the key: with --url, it is given by --api-key-env."
+        raise Refused("request_rejected", f"{base} would not list its models.", cause=reply.describe(), next=advice)
+    models = reply.parsed(ModelList)
+    names = [listed.id for listed in models.data] if models else []
+    if len(names) == 1:
+        return names[0]
+    unlisted = f"{base}/v1/models gave {'no model' if reply.ok else reply.describe()}"
+    cause = f"it lists {excerpt(', '.join(names), 300)}" if names else unlisted
+    raise InvalidInput("model_needed", "--url needs --model here.", cause=cause)
 
 
 def base_url(url: str) -> str:

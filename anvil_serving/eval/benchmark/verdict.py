@@ -26,10 +26,24 @@ def objection(result: Result) -> Objection | None:
         errors = {kind: text for level in result.levels for run in level.runs for kind, text in run.errors.items()}
         total = sum(level.completed + level.failed for level in result.levels)
         cause = "\n".join(f"{count} {kind}: {errors.get(kind, '')}" for kind, count in failures.most_common())
-        return Objection("requests_failed", f"{failures.total()} of {total} requests failed.", cause=cause)
+        advice = "If the model is too small to repeat a code, add --no-canary." if "canary" in failures else None
+        return Objection("requests_failed", f"{failures.total()} of {total} requests failed.", cause=cause, next=advice)
     if result.workload.slo and not any(level.slo and level.slo.met for level in result.levels):
-        return Objection("slo_missed", f"No level met {result.workload.slo}.")
+        return Objection("slo_missed", f"No level met {result.workload.slo}.", cause=_misses(result.levels))
     return None
+
+
+def _misses(levels: Sequence[Level]) -> str | None:
+    """The limits that even the lightest load missed."""
+    lightest = min(levels, key=lambda level: level.rate or level.concurrency or 0, default=None)
+    if lightest is None or lightest.slo is None:
+        return None
+    return "\n".join(
+        f"At {label(lightest)}, {each.objective.partition('<')[0]} was "
+        + ("never observed" if each.observed_ms is None else f"{each.observed_ms:,.1f} ms")
+        for each in lightest.slo.objectives
+        if not each.met
+    )
 
 
 def label(level: Level) -> str:
@@ -66,6 +80,8 @@ def _load_cautions(level: Level, subject: Measured) -> Iterator[str]:
         yield f"the client may have moved the result: {'; '.join(limits)}"
     if level.queued:
         yield "requests queued" + (f": the effective admission is {subject.admission}" if subject.admission else "")
+    if level.gap_ms.p50 == 0:
+        yield "most chunks arrived together: if a proxy buffers the stream, TTFT, TPOT and gaps are not the engine's"
     peak = max(run.client.peak_in_flight for run in level.runs)
     if level.concurrency and peak < level.concurrency and not level.failed:
         yield f"only {peak} requests were ever in flight: raise --requests"

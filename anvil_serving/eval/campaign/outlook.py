@@ -107,7 +107,10 @@ class Outlook:
             return self.itinerary.start
         if turn.phase != "headline" or turn.arm == self.campaign.control or self.folder.record.finalists is not None:
             return turn.arm
-        return f"finalist {self._finalists.index(turn.arm) + 1}" if turn.arm in self._finalists else "its control"
+        if turn.arm in self._finalists:
+            return f"finalist {self._finalists.index(turn.arm) + 1}"
+        controls = [self.campaign.arms[name].control for name in self._finalists]
+        return f"control of finalist {controls.index(turn.arm) + 1}"
 
     def _workloads(self, turn: Turn) -> list[Workload]:
         return [

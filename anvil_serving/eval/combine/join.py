@@ -9,13 +9,16 @@ from anvil_serving.eval.benchmark.metrics import per_second, summarise
 from anvil_serving.eval.benchmark.result import Level, Result, Run
 from anvil_serving.eval.combine.format import Bounds, Combined, CombinedLevel, Input, Joined
 from anvil_serving.eval.combine.windows import overlap, place, union_s
-from anvil_serving.eval.evidence.soundness import populations, traffic_differences, unusable
+from anvil_serving.eval.evidence.soundness import populations, same_requests, traffic_differences, unusable
 
 _GOOD_OVERLAP = 0.8
 
 
-def join(inputs: Sequence[Input], replicas: Sequence[Result], clock_error_s: float | None) -> Combined:
-    named = [(source.name, replica) for source, replica in zip(inputs, replicas, strict=True)]
+def join(
+    inputs: Sequence[Input], replicas: Sequence[Result], clock_error_s: float | None, labels: Sequence[str] = ()
+) -> Combined:
+    """`labels` are what a refusal calls the replicas, in place of their files' bare names."""
+    named = list(zip(labels or [source.name for source in inputs], replicas, strict=True))
     for name, replica in named:
         if reason := unusable(replica):
             raise Refused("unusable_result", f"{name} cannot be combined.", cause=reason)
@@ -35,7 +38,7 @@ def join(inputs: Sequence[Input], replicas: Sequence[Result], clock_error_s: flo
 def _require_joinable(name: str, result: Result, other_name: str, other: Result) -> None:
     both = f"{name} and {other_name}"
     if result.id == other.id or populations(result) & populations(other):
-        raise Refused("duplicate_population", f"{both} hold the same requests, which would be counted twice.")
+        raise Refused("duplicate_population", f"{same_requests(name, other_name)}: nothing may be counted twice.")
     if differences := traffic_differences(result.workload, other.workload):
         raise Refused("mismatched_workloads", f"{both} measured different workloads.", cause=differences)
     if [len(level.runs) for level in result.levels] != [len(level.runs) for level in other.levels]:

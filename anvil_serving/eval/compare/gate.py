@@ -37,8 +37,11 @@ def require_comparable(comparison: Comparison) -> None:
 
 
 def _contents(group: Group) -> Iterator[str]:
+    loads: dict[str, list[str]] = {}
     for level in group.levels:
-        yield f"{listed([row.arm for row in level.rows])}: {group.title} ({group.description}), {level.load}"
+        loads.setdefault(listed([row.arm for row in level.rows]), []).append(level.load)
+    for arms, own in loads.items():
+        yield f"{arms}: {group.title} ({group.description}), at {listed(own)}"
 
 
 def regressions(comparison: Comparison, tolerance: float) -> Iterator[Regression]:

@@ -77,7 +77,7 @@ def _row(
         mean_output_tokens=round(tokens / (completed or 1), 1),
         figures={m.key: _figure(m, entrant, control, name in unproven) for m in claimed if entrant.repeats},
         caveats=tuple(dict.fromkeys(caveat for run in runs for caveat in run.caveats)),
-        excluded=next(filter(None, objections), None),
+        excluded="; ".join(filter(None, objections)) or None,
     )
 
 

@@ -42,7 +42,7 @@ def tie(level: Standing) -> str | None:
 
 
 def nobody(level: Standing) -> str:
-    reasons = dict.fromkeys(row.excluded for row in level.rows if row.excluded)
+    reasons = dict.fromkeys(reason for row in level.rows if row.excluded for reason in row.excluded.split("; "))
     return f"No arm can be selected ({'; '.join(list(reasons)[:3])})."
 
 

@@ -11,6 +11,7 @@ from anvil_serving.eval.benchmark.result import Measured
 from anvil_serving.eval.campaign.record import RECORD_NAME, ArmRecord, Artifact, CampaignRecord, Phase
 from anvil_serving.eval.evidence.files import Source, read_bytes, read_document
 from anvil_serving.eval.evidence.measurement import Measurement, measurement
+from anvil_serving.eval.evidence.soundness import same_requests
 from anvil_serving.recipe.resolved import Mode
 from anvil_serving.values import sha256
 
@@ -62,7 +63,7 @@ def gather(arguments: Sequence[str], control: str | None = None, *, split_lone_a
     """Each argument is a result, a campaign's folder or record, or `NAME=RESULT`."""
     evidence, loose = Evidence(()), list[tuple[str | None, Measurement]]()
     for label, path in map(_labelled, arguments):
-        source, document = read_document(path / RECORD_NAME if path.is_dir() else path)
+        source, document = read_document(_file(path))
         if not isinstance(document, CampaignRecord):
             loose.append((label, measurement(source, document)))
         elif label or evidence.campaign:
@@ -75,6 +76,18 @@ def gather(arguments: Sequence[str], control: str | None = None, *, split_lone_a
         arms = [Arm(name, (measured,)) for name, (_, measured) in zip(names, loose, strict=True)]
     _refuse_duplicates([*evidence.arms, *arms])
     return replace(evidence, arms=_with_controls([*evidence.arms, *arms], control))
+
+
+def _file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if not (path / RECORD_NAME).exists():
+        raise InvalidInput(
+            "unreadable_evidence",
+            f"{path} is not a campaign's folder: it has no {RECORD_NAME}.",
+            next=f"Name the results in it, such as {path / '*.json'}.",
+        )
+    return path / RECORD_NAME
 
 
 def _labelled(argument: str) -> tuple[str | None, Path]:
@@ -153,10 +166,8 @@ def _refuse_duplicates(arms: Sequence[Arm]) -> None:
     seen: dict[bytes, Path] = {}
     for measured in (measured for arm in arms for measured in arm.measurements):
         if earlier := next((seen[key] for key in measured.populations if key in seen), None):
-            raise Refused(
-                "duplicate_population",
-                f"{earlier} and {measured.source.path} hold the same requests: a copy is not a repeat.",
-            )
+            same = same_requests(str(earlier), str(measured.source.path))
+            raise Refused("duplicate_population", f"{same}: a copy is not a repeat.")
         seen |= dict.fromkeys(measured.populations, measured.source.path)
 
 

@@ -1,5 +1,6 @@
 """Reading one evidence file. Nothing leaves here that has not passed its schema and agreed with its own records."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -63,7 +64,7 @@ def _parse(path: Path, content: bytes) -> Document:
         text = content.decode("utf-8-sig")
         header = msgspec.json.decode(text, type=_Header)
     except (UnicodeDecodeError, msgspec.DecodeError, RecursionError) as error:
-        hint = " NaN and Infinity are not allowed." if b"NaN" in content or b"Infinity" in content else ""
+        hint = " NaN and Infinity are not allowed." if _stopped_at_constant(content, error) else ""
         raise _invalid(path, f"It is not a result in UTF-8 JSON: {error}.{hint}") from error
     if header.kind not in _FORMATS:
         raise _invalid(path, f"Its kind is {header.kind!r}, not one of {', '.join(_FORMATS)}.")
@@ -77,11 +78,17 @@ def _parse(path: Path, content: bytes) -> Document:
     try:
         return model.model_validate_json(text)
     except ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False)[:_PROBLEMS_SHOWN]
-        lines = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in problems]
-        if any(problem["type"] == "missing" and problem["loc"][-1] == "records" for problem in problems):
-            lines.append("What --json prints has no request records: use the file that --output writes.")
+        problems = error.errors(include_url=False, include_input=False)
+        if any(problem["type"] == "missing" and problem["loc"][-1] in ("records", "replicas") for problem in problems):
+            cause = "What --json prints has no request records: use the file that --output writes."
+            raise _invalid(path, cause) from error
+        lines = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in problems[:_PROBLEMS_SHOWN]]
         raise _invalid(path, "\n".join(lines)) from error
+
+
+def _stopped_at_constant(content: bytes, error: Exception) -> bool:
+    place = re.search(r"\(byte (\d+)\)", str(error))
+    return bool(place and re.search(rb"NaN|Infinity", content[int(place[1]) : int(place[1]) + 12]))
 
 
 def _combined_faults(combined: Combined) -> Iterable[str]:

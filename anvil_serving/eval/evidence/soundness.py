@@ -43,6 +43,10 @@ def populations(result: Result) -> frozenset[bytes]:
     )
 
 
+def same_requests(name: str, other: str) -> str:
+    return f"{name} is given twice" if name == other else f"{name} and {other} hold the same requests"
+
+
 def unusable(result: Result) -> str | None:
     """Why none of its numbers may be used."""
     if result.void:

@@ -101,6 +101,36 @@ def test_no_level_within_the_limits_exits_6(anvil, pacer):
     flags = "--concurrency 2 --requests 4 --output-tokens 2 --slo ttft.p99<10ms --json"
     printed = anvil(*capacity(pacer(ttft_ms=20).url, flags), expect=6).json
     assert (printed["error"]["code"], printed["levels"][0]["slo"]["goodput_requests_per_s"]) == ("slo_missed", 0)
+    assert (
+        printed["error"]["cause"] == f"At concurrency 2, ttft.p99 was {printed['levels'][0]['ttft_ms']['p99']:,.1f} ms"
+    )
+
+
+@pytest.mark.parametrize(
+    ("page", "status", "code", "cause"),
+    [
+        (None, 3, "server_unreachable", "Connection refused"),
+        ((401, {"error": "no key"}), 3, "request_rejected", "HTTP 401: no key"),
+        ((404, {"detail": "Not Found"}), 2, "model_needed", "gave HTTP 404: Not Found"),
+        ((200, {"data": [{"id": "a"}, {"id": "b"}]}), 2, "model_needed", "it lists a, b"),
+    ],
+)
+def test_a_url_whose_model_cannot_be_learned_says_why(anvil, scripted, page, status, code, cause):
+    url = scripted(pages={"/v1/models": page}).url if page else f"http://127.0.0.1:{free_port()}"
+    error = anvil("eval", "benchmark", "capacity", "--url", url, "--json", expect=status).json["error"]
+    assert error["code"] == code and error["cause"].endswith(cause)
+
+
+def test_a_stream_that_comes_in_one_lump_is_warned_of(scripted, pacer, measure):
+    def buffered(handler):
+        token = 'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
+        end = 'data: {"choices": [{"delta": {}, "finish_reason": "length"}]}\n\n'
+        handler.reply(200, token * 8 + end)
+
+    def warned(url):
+        return any("most chunks arrived together" in text for text in measure(url, concurrency=1, requests=1).warnings)
+
+    assert (warned(scripted(raw=buffered).url), warned(pacer(ttft_ms=0, itl_ms=40).url)) == (True, False)
 
 
 def test_a_search_finds_the_number_of_slots(pacer, measure):

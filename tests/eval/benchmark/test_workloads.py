@@ -115,6 +115,7 @@ def test_each_sustained_answer_must_return_its_own_canary(scripted, measure):
     assert "256 words" in server.requests[-1].text
     assert len(set(codes)) == 4
     assert result.levels[0].runs[0].records.failure == (None, None, "canary", None)
+    assert "--no-canary" in objection(result).next
     assert objection(result).code == "requests_failed"
 
 

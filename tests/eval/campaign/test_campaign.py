@@ -231,3 +231,12 @@ def test_at_a_terminal_the_plan_is_shown_and_only_the_campaigns_name_approves_it
     os.close(ours)
     assert all(text in shown for text in ("slots-1 -> slots-4", "Type night to go on", "not approved"))
     assert (running.wait(), started(lab)) == (3, ["enter prod"])
+
+
+def test_the_preview_says_whose_control_a_visit_is(lab):
+    lab.production()
+    arms = {"base": "prod.yaml", "two": variant(**{"vars.slots": 2}), "four": variant(**{"vars.slots": 4})}
+    arms["four"]["control"] = "two"
+    lab.campaign(arms, headline=["fixed"], finalists={"top": 1})
+    legs = lab("eval", "campaign", "night.yaml", "--preview", "--json").json["transitions"]
+    assert [leg["to"] for leg in legs[3:6]] == ["base", "control of finalist 1", "finalist 1"]

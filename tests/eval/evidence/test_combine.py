@@ -73,9 +73,22 @@ def test_the_same_population_is_refused_however_it_is_dressed(anvil, result, tmp
         "duplicate_population"
     )
     joined(first, second, output=tmp_path / "both.json")
-    for twice in ((first, first), (tmp_path / "both.json", second)):
-        with pytest.raises(Refused, match="counted twice"):
-            joined(*twice)
+    with pytest.raises(Refused, match=r"r0\.json is given twice"):
+        joined(first, first)
+    with pytest.raises(Refused, match=r"r1\.json \(in .*both\.json\) and .*r1\.json hold the same requests"):
+        joined(tmp_path / "both.json", second)
+
+
+def test_a_percentile_of_too_few_requests_is_marked(anvil, result):
+    *_, row, note = anvil("eval", "benchmark", "combine", result(), result(**OTHER)).out.splitlines()[:4]
+    assert ([cell.endswith("*") for cell in row.split()[-3:]], note) == ([False, True, False], "* Too few samples.")
+
+
+def test_what_json_prints_is_told_from_the_file(anvil, result, tmp_path):
+    printed = tmp_path / "printed.json"
+    printed.write_text(anvil("eval", "benchmark", "combine", result(), result(**OTHER), "--json").out)
+    error = anvil("eval", "compare", printed, result(), "--json", expect=2).json["error"]
+    assert error["cause"] == "What --json prints has no request records: use the file that --output writes."
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ def test_a_metric_that_some_arm_lacks_is_left_out_and_that_is_said(result, compa
         ({"qualification": "not run"}, "unqualified: preflight not run"),
         ({"managed": False}, "unqualified: preflight not run"),
         ({"failed": 1}, "2 of 16 requests failed"),
-        ({"failed": 8}, "16 of 16 requests failed"),
+        ({"failed": 8}, "16 of 16 requests failed; a run gave no tokens"),
+        ({"managed": False, "failed": 1}, "unqualified: preflight not run; 2 of 16 requests failed"),
     ],
 )
 def test_the_fastest_arm_is_not_selected_unless_it_is_sound(result, compared, fault, reason):
@@ -136,6 +137,19 @@ def test_the_refusal_names_what_each_arm_measured(anvil, result):
     refusal = anvil("eval", "compare", result("a"), result("b", workload={"cache": "warm"}), "--json", expect=3).json
     assert refusal["error"]["code"] == "not_comparable"
     assert "a: fixed, unique cache" in refusal["error"]["cause"] and "b: fixed, warm cache" in refusal["error"]["cause"]
+
+
+def test_the_refusal_gives_an_arms_loads_on_one_line(result, compared):
+    with pytest.raises(Refused) as refusal:
+        require_comparable(compared(result("a", concurrency=(1, 2)), result("b")))
+    loads = [line.rpartition("), ")[2] for line in refusal.value.cause.splitlines()]
+    assert loads == ["at concurrency 1 and concurrency 2", "at concurrency 4"]
+
+
+def test_a_file_given_twice_and_a_folder_that_is_no_campaign_are_called_that(anvil, result, tmp_path):
+    path = result()
+    assert f"{path} is given twice" in anvil("eval", "compare", path, path, expect=3).err
+    assert f"{tmp_path} is not a campaign's folder" in anvil("eval", "compare", tmp_path, expect=2).err
 
 
 def test_each_cache_state_gets_a_ranking_of_its_own(result, compared):

@@ -70,6 +70,13 @@ def test_what_is_not_a_result_is_refused(tmp_path, content):
         read_document(tmp_path / "r.json")
 
 
+def test_a_page_that_mentions_nan_is_not_blamed_on_it(tmp_path):
+    (tmp_path / "report.html").write_text("<!doctype html><script>isNaN(Infinity)</script>")
+    with pytest.raises(InvalidInput) as error:
+        read_document(tmp_path / "report.html")
+    assert error.value.cause.endswith("invalid character (byte 0).")
+
+
 def test_a_huge_file_and_a_pipe_are_refused_without_being_read(tmp_path):
     (tmp_path / "huge.json").touch()
     os.truncate(tmp_path / "huge.json", LARGEST_FILE + 1)
