@@ -95,7 +95,8 @@ def vllm(url, shape):
     prompts = f"--dataset-name random --random-input-len {shape.input} --random-output-len {shape.output}"
     if shape.prompts:
         prompts = f"--dataset-name custom --dataset-path {shape.prompts} --custom-output-len {shape.output}"
-        prompts += " --skip-chat-template"
+        # It would otherwise lose the requests that it sends on a connection which llama.cpp is closing.
+        prompts += " --skip-chat-template --header Connection=close"
     command = f"""bench serve --backend openai-chat --base-url {url} --endpoint /v1/chat/completions
         --model {shape.model} {prompts}
         --num-prompts {shape.requests} --max-concurrency {shape.streams} --num-warmups {shape.streams} --ignore-eos
@@ -166,8 +167,7 @@ def run(client, url, shape, has_begun=lambda: True):
         if ended[1]:
             sys.exit(f"{client.__name__} failed:\n{Path(name, 'log').read_text()[-3000:]}")
         figures = read(Path(name))
-    # vLLM's client loses the requests that it sends on a connection which llama.cpp is closing.
-    if figures["completed"] != shape.requests and (shape.model == "pacer" or client is anvil):
+    if figures["completed"] != shape.requests:
         sys.exit(f"{client.__name__} completed {figures['completed']} of {shape.requests} requests")
     cpu = max(cpu, ended[2].ru_utime + ended[2].ru_stime) - (cpu_before or 0)
     return {**figures, "launched": launched, "cpu_s": cpu, "mb": peak / 1e6}
@@ -248,11 +248,11 @@ def memory(binary):
 
 
 def on_llama(folder, runs):
-    """Both clients run at once, since a CPU server's pace drifts by more than they differ.
+    """A core's pace drifts by more than the clients differ. So they run at once, on two servers that share one core.
 
     vLLM's random prompts need a /tokenize that llama.cpp lacks, so it gets a file. Ours are made as long.
     """
-    rig, shape = Llama(folder, None), Shape(1, 24, input=64, output=32, model="smol", prompts=folder / "prompts.jsonl")
+    rig, shape = Llama(folder, None), Shape(1, 40, input=64, output=16, model="smol", prompts=folder / "prompts.jsonl")
 
     def with_new_prompts(shape):
         texts = (filler(shape.input, os.urandom(8)).decode() for _ in range(shape.requests))
@@ -260,12 +260,15 @@ def on_llama(folder, runs):
         return shape
 
     try:
-        url, rounds = rig.start(), []
-        as_long = replace(shape, input=round(run(vllm, url, with_new_prompts(replace(shape, requests=2)))["input"]))
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {max(cores)})
+        urls, rounds = [rig.start(), rig.start()], []
+        os.sched_setaffinity(0, cores)
+        as_long = replace(shape, input=round(run(vllm, urls[0], with_new_prompts(replace(shape, requests=2)))["input"]))
         for _ in range(runs):
+            urls.reverse()
             with ThreadPoolExecutor() as threads:
-                both = threads.map(run, (anvil, vllm), (url, url), (as_long, with_new_prompts(shape)))
-                rounds.append(tuple(both))
+                rounds.append(tuple(threads.map(run, (anvil, vllm), urls, (as_long, with_new_prompts(shape)))))
             print(*rounds[-1], sep="\n", file=sys.stderr)
     finally:
         for server in rig.started:

@@ -149,25 +149,13 @@ if __name__ == "__main__":
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         t = measure(Path(scratch))
+    typer, bound = '`python -c "import typer"`', 2 * t["typer"]
+    rows = (
+        ("`--help`", t["help"], typer, t["typer"], f"{t['help'] / t['typer']:.2f} times", "2"),
+        ("a preview", t["preview"], "twice that", bound, f"{t['preview'] - bound:.2f} s more", "0.5 s more"),
+        (f"with {EVENTS:,} events", t["long"], "a preview", t["preview"], f"{t['long'] / t['preview']:.2f} times", "1"),
+        ("an outage", t["swap"], "`docker stop; docker run`", t["bare"], f"{t['swap'] / t['bare']:.2f} times", "1.15"),
+    )
     print("| what | seconds | beside | seconds | result | target |\n| --- | --- | --- | --- | --- | --- |")
-    for name, ours, floor_name, floor, result, target in (
-        ("`--help`", "help", '`python -c "import typer"`', "typer", f"{t['help'] / t['typer']:.2f} times", "2 times"),
-        ("a preview", "preview", "`--help`", "help", f"{t['preview'] - t['help']:.2f} s more", "0.5 s more"),
-        (
-            f"a preview, {EVENTS:,} events",
-            "long",
-            "a preview",
-            "preview",
-            f"{t['long'] / t['preview']:.2f} times",
-            "1 time",
-        ),
-        (
-            "a swap's outage",
-            "swap",
-            "`docker stop; docker run`",
-            "bare",
-            f"{t['swap'] / t['bare']:.2f} times",
-            "1.15 times",
-        ),
-    ):
-        print(f"| {name} | {t[ours]:.2f} | {floor_name} | {t[floor]:.2f} | {result} | {target} |")
+    for row in rows:
+        print("| {} | {:.2f} | {} | {:.2f} | {} | {} |".format(*row))
