@@ -95,7 +95,8 @@ class Trial:
     @property
     def context_note(self) -> str:
         if self.served_context is None:
-            return f" (the server publishes no context length, so {ASSUMED_CONTEXT} was assumed: give --context)"
+            advice = "give --context or preflight.context"
+            return f" (the server publishes no context length, so {ASSUMED_CONTEXT} was assumed: {advice})"
         return f" (limited to {self.context} of {self.served_context})" if self.context < self.served_context else ""
 
     def blank(self, text: str) -> str:
@@ -162,7 +163,11 @@ class Trial:
         if answer.finish is None:
             return "it ended with no finish reason"
         if answer.finish != right and answer.finish not in self.settings.allow_finish:
-            hint = " (--allow-finish stop,length accepts that)" if answer.finish in ("stop", "length") else ""
+            hint = (
+                " (--allow-finish stop,length or preflight.allow_finish accepts that)"
+                if answer.finish in ("stop", "length")
+                else ""
+            )
             return f"finish reason {excerpt(answer.finish)}, not {right}{hint}"
         return None
 

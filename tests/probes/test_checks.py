@@ -184,7 +184,8 @@ def test_the_needle_goes_to_the_served_context_and_no_prompt_can_be_cached(scrip
 
 
 @pytest.mark.parametrize(
-    ("served", "asked", "note"), [(None, None, "8192 was assumed"), (8192, 1024, "limited to 1024 of 8192")]
+    ("served", "asked", "note"),
+    [(None, None, "8192 was assumed: give --context or preflight.context"), (8192, 1024, "limited to 1024 of 8192")],
 )
 def test_a_long_check_says_when_it_stopped_short_of_the_served_context(scripted, run, served, asked, note):
     assert note in run(scripted(context=served).endpoint(), ["needle"], context=asked)[0].detail

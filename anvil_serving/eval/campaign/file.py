@@ -68,6 +68,9 @@ class Campaign:
 def load_campaign(path: Path) -> Campaign:
     problems: list[Problem] = []
     root = read_document(path, problems)
+    if "arms" not in root.entries and root.entries.keys() & {"serves", "extends"}:
+        message = "this is a recipe, not a campaign: name it under `arms` in a campaign file, or use `mode enter`"
+        raise InvalidDocument(root.at.file, [root.problem((), message)])
     file = validate(root, CampaignFile, problems)
     arms = [arm for name in file.arms for arm in _entry(root, file, name, problems)]
     if not problems:

@@ -156,3 +156,11 @@ def test_a_mistake_is_reported_with_its_place_and_its_fix(load, text, message):
     with pytest.raises(InvalidDocument) as error:
         load(text)
     assert message in error.value.message
+
+
+@pytest.mark.parametrize("text", [BASE, REPLICAS], ids=["whole", "extending"])
+def test_a_recipe_in_place_of_a_campaign_is_called_a_recipe(tmp_path, text):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(InvalidDocument) as error:
+        load_campaign(tmp_path / "recipe.yaml")
+    assert ["this is a recipe, not a campaign" in str(problem) for problem in error.value.problems] == [True]
