@@ -76,10 +76,12 @@ class Patcher:
     def by_replacement(self, subject: Subject, old: str, new: str) -> Change:
         if re.search("[\ud800-\udfff]", old + new):
             raise InvalidInput("usage", "--replace takes UTF-8 text.", next="Use --extract, then --file.")
-        if not old or not (count := (subject.current or b"").count(old.encode())):
+        if subject.current is None:
+            raise InvalidInput("no_such_file", f"The image has no {subject.path}.")
+        if not old or not (count := subject.current.count(old.encode())):
             raise InvalidInput("patch_conflict", f"{subject.path} does not have the text {old!r}.")
         replacement = Replacement(old=old, new=new, count=count)
-        content = (subject.current or b"").replace(old.encode(), new.encode())
+        content = subject.current.replace(old.encode(), new.encode())
         return Change(subject, content, {"replace": replacement} if subject.current == subject.pristine else None)
 
     def by_diff(self, diff: bytes, file: Path | None, paths: Sequence[str], root: str | None) -> list[Change]:

@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+from anvil_serving.cli.lease import lease_document, show_lease
 from anvil_serving.cli.output import error_document, finish, say, show_checks, show_error
 from anvil_serving.errors import AnvilError, Exit
 from anvil_serving.mode.fault import Fault
@@ -21,6 +22,7 @@ def report(outcome: Outcome, as_json: bool, *, recovering: bool = False) -> NoRe
         "serves": [{"name": instance.name, "url": instance.url} for instance in instances],
         "checks": [check.model_dump() for check in outcome.checks],
         "cut_streams": outcome.cut_streams,
+        "lease": lease_document(outcome.lease),
         **({"failure": outcome.fault.model_dump()} if outcome.fault else {}),
         **({"obstacle": outcome.obstacle.model_dump(), "running": outcome.running} if outcome.obstacle else {}),
         **({"error": error_document(error)} if error else {}),
@@ -32,6 +34,7 @@ def report(outcome: Outcome, as_json: bool, *, recovering: bool = False) -> NoRe
         if error:
             say(stderr=True)
             show_error(error)
+            show_lease(outcome.lease, stderr=True)
             return
         show_checks(outcome.checks)
         for instance in instances:
@@ -40,6 +43,7 @@ def report(outcome: Outcome, as_json: bool, *, recovering: bool = False) -> NoRe
             say(f"{outcome.cut_streams} streams were still under way when their drain time was up.", "yellow")
         prefix = {"unchanged": "Nothing to do", "rolled_back": f"Transition {outcome.transition} was undone"}
         say(f"{prefix.get(outcome.outcome, f'Transition {outcome.transition}')}: {outcome.now}.", "green", bold=True)
+        show_lease(outcome.lease)
 
     finish(as_json, document, render, code)
 

@@ -1,5 +1,6 @@
 """A plan, for the operator who must approve it."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,10 +92,15 @@ class Review:
             say(f"  ! {each.kind} {each.name} {each.detail}", "yellow")
         if not self.plan.interruptions:
             say("  nothing")
-        if lease := self._lease():
-            when = f"{format_duration(lease['seconds'])} after the commit" if lease["seconds"] else "When it is up"
+        if lease := self.plan.after.lease:
+            if seconds := self.plan.request.lease:
+                when = f"{format_duration(seconds)} after the commit"
+            elif (left := lease.deadline - time.time()) > 0:
+                when = f"In {format_duration(left)}, when the present lease is up"
+            else:
+                when = "At once, as the present lease is already up"
             _heading("Lease")
-            say(f"  {when}, the host returns to {lease['returns_to']} by itself, unless `mode confirm` comes first.")
+            say(f"  {when}, the host returns to {lease.returns_to} by itself, unless `mode confirm` comes first.")
             say("  Approving this plan approves that return, and what it interrupts.")
 
     def _serves(self) -> dict[str, str]:

@@ -24,7 +24,9 @@ class Format(StrEnum):
 
 
 def validate(
-    paths: Annotated[list[Path], typer.Argument(help="Recipes, campaigns, or folders of them.", readable=False)],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Recipes, campaigns, or folders of them.", readable=False)
+    ],
     strict: Annotated[bool, typer.Option("--strict", help="Treat warnings as errors.")] = False,
     style: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="`github` writes workflow annotations.")
@@ -40,7 +42,7 @@ def validate(
 
     verdicts = survey(paths, _load_campaign)
     if all(verdict.kind == "other" for verdict in verdicts):
-        where = ", ".join(map(str, paths))
+        where = ", ".join(f"`{path}`" for path in paths)
         raise InvalidInput("no_recipes", f"There is no recipe in {where}.", cause="no .yaml or .yml file has `serves`")
     problems = distinct(verdicts)
     errors = [problem for problem in problems if fails(problem)]

@@ -42,8 +42,9 @@ def pin(
         result = pin_recipe(file, "check" if check else "update" if update else "pin", platform, progress)
     verdict = None
     if result.stale:
-        message = f"{result.stale} of the recipe's pins are missing, or behind their tags."
-        verdict = AnvilError("pin_stale", message, next=f"anvil-serving recipe pin {file} --update")
+        moved = sum(pin.state == "moved" for pin in result.images)
+        message = f"The pins are not current: {result.stale - moved} missing, {moved} behind a tag that has moved."
+        verdict = AnvilError("pin_stale", message, next=f"anvil-serving recipe pin {file}" + " --update" * bool(moved))
     elif result.conflicts:
         message = f"The pin has moved, and {result.conflicts} of the patches must be written again."
         verdict = AnvilError("patch_conflict", message, next=f"anvil-serving recipe patch {file} PATH")

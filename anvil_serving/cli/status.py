@@ -1,10 +1,10 @@
 """`mode status`."""
 
-import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from anvil_serving.cli.lease import lease_document, show_lease
 from anvil_serving.cli.mode import current_host
 from anvil_serving.cli.output import JsonFlag, error_document, finish, say, show_checks, show_error, table
 from anvil_serving.errors import AnvilError, Exit
@@ -29,8 +29,6 @@ def status(
 
 
 def _document(found: "HostStatus") -> dict[str, Any]:
-    from anvil_serving.values import timestamp
-
     seen, state = found.seen, found.seen.state
     failing = {check.name: check.detail for check in found.deep if not check.ok}
     serves = []
@@ -43,7 +41,7 @@ def _document(found: "HostStatus") -> dict[str, Any]:
         route.model_dump() | ({"ok": False, "detail": why} if (why := failing.get(f"route {route.alias}")) else {})
         for route in seen.routes
     ]
-    lease, intent = state.lease, found.unfinished and found.unfinished.last("intent")
+    intent = found.unfinished and found.unfinished.last("intent")
     return {
         "mode": state.name,
         "state": found.state,
@@ -56,12 +54,7 @@ def _document(found: "HostStatus") -> dict[str, Any]:
         "to": found.unfinished and found.unfinished.started.data["to"],
         "running": found.running,
         "holders": [holder.model_dump() for holder in found.holders],
-        "lease": lease
-        and {
-            "returns_to": lease.returns_to,
-            "deadline": timestamp(lease.deadline),
-            "seconds_left": round(max(0, lease.deadline - time.time()), 1),
-        },
+        "lease": lease_document(state.lease),
         "displaced": [each.neighbour.name for each in state.displaced],
         "kept": [each.instance.id for each in state.kept],
         "checks": [check.model_dump() for check in (*found.deep, *found.way_back)],
@@ -76,21 +69,21 @@ def _error(found: "HostStatus") -> AnvilError | None:
     if found.state != "drifted":
         return None
     state = found.seen.state
-    repair = (
-        f"anvil-serving mode rollback --to {state.top and state.top.entered}   (repairs it, as entering it again does)"
-    )
-    lease = any(check.name == "lease" and not check.ok for check in found.way_back)
-    return AnvilError(
-        "drifted",
-        f"{state.name} has drifted.",
-        cause="\n".join(found.problems),
-        next="anvil-serving mode recover" if lease else repair,
-    )
+    failing = [check.name for check in found.way_back if not check.ok]
+    if "lease" in failing:
+        steps = [
+            "anvil-serving mode recover   (enforces the lease)",
+            "anvil-serving mode confirm   (ends it, and stays)",
+        ]
+    else:
+        entered = state.top and state.top.entered
+        steps = [f"anvil-serving mode rollback --to {entered}   (repairs it, as entering it again does)"]
+    if any(name.startswith(f"rollback to {state.name}: router") for name in failing):
+        steps = ["Mend the router first, as no repair can. If drift remains:", *steps]
+    return AnvilError("drifted", f"{state.name} has drifted.", cause="\n".join(found.problems), next="\n".join(steps))
 
 
 def _show(found: "HostStatus", document: dict[str, Any], error: AnvilError | None) -> None:
-    from anvil_serving.units import format_duration
-
     colour = {"verified": "green", "idle": None, "changing": "yellow"}.get(found.state, "red")
     say("idle" if found.state == "idle" else f"{document['mode'] or 'idle'}: {found.state}", colour, bold=True)
     for holder in found.holders:
@@ -99,15 +92,18 @@ def _show(found: "HostStatus", document: dict[str, Any], error: AnvilError | Non
         where = "undoing" if step["undo"] else f"to {document['to']}"
         doing = f"{document['phase']}: {step['action']} {step['target']}, since {step['since']}"
         say(f"  transition {document['transition']}, {where}; {doing}")
-    if lease := document["lease"]:
-        left = format_duration(lease["seconds_left"])
-        say(f"  returns to {lease['returns_to']} in {left} ({lease['deadline']}), unless confirmed", "yellow")
+    show_lease(found.seen.state.lease)
     if found.stack:
         more = ["..."] if found.seen.state.depth > len(found.stack) else []
         say(f"  stack: {' < '.join([*found.stack, *more, 'idle'])}")
     for key, label in (("displaced", "displaced containers"), ("kept", "kept, stopped")):
         if document[key]:
             say(f"  {label}: {', '.join(document[key])}")
+    if found.state == "changing" and found.unfinished:  # The tables would show only the outgoing mode, as broken.
+        say()
+        for line in found.running:
+            say(f"  {line}")
+        return
     for key, columns in (("serves", ("name", "url")), ("routes", ("alias", "expected", "observed"))):
         if document[key]:
             say()

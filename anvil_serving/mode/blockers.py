@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from anvil_serving.mode.claims import claims_of, describe, gpu_claim, is_gpu
-from anvil_serving.mode.facts import Observation
+from anvil_serving.mode.facts import Observation, find_neighbour
 from anvil_serving.mode.ownership import Other
 from anvil_serving.mode.request import Destination, Request
 from anvil_serving.mode.stack import Displacement
@@ -118,7 +118,9 @@ def _adopting(seen: Observation, request: Request, target: Deployment) -> Iterat
         name, found = f"adopt {instance.name}", seen.adoptable.get(instance.name)
         if found is None:
             running = ", ".join(each.name for each in seen.neighbours) or "none"
-            yield failed(name, f"give one running --container for each serve (running: {running})")
+            unknown = ", ".join(each for each in request.adopt if not find_neighbour(seen.neighbours, each))
+            what = f"no container {unknown} is running" if unknown else "give one --container for each serve"
+            yield failed(name, f"{what} (running: {running})")
         elif found.home:
             yield failed(name, f"{found.name} belongs to the home {found.home}")
         elif instance.serve.runtime != "docker":
@@ -133,9 +135,8 @@ def _restarting(seen: Observation, request: Request) -> Iterator[Check]:
     deployment = seen.state.deployment
     instance = deployment.instance(request.serve or "")
     if instance is None:
-        yield failed(
-            "restart", f"the serves of {deployment.mode.name} are: {', '.join(deployment.mode.serves) or 'none'}"
-        )
+        serves = ", ".join(deployment.mode.serves) or "none"
+        yield failed("restart", f"{deployment.mode.name} has no serve named {request.serve} (its serves: {serves})")
     elif instance.adopted:
         yield failed(
             "restart", "an adopted container may remove itself when stopped: enter a variant and leave it first"

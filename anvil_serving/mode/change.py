@@ -10,7 +10,7 @@ from anvil_serving.mode.gate import Approval
 from anvil_serving.mode.guard import guarded
 from anvil_serving.mode.host import Host
 from anvil_serving.mode.lock import changer, evaluators, exclusive, operator
-from anvil_serving.mode.outcome import Outcome
+from anvil_serving.mode.outcome import Outcome, with_lease
 from anvil_serving.mode.plan import Plan
 from anvil_serving.mode.proposal import Proposal, propose
 from anvil_serving.mode.request import Request
@@ -23,7 +23,10 @@ from anvil_serving.values import Check, failed, warned
 
 def preview(host: Host, request: Request) -> Proposal:
     proposal = propose(host, request)
-    return replace(proposal, checks=(*who_is_at_work(host), *proposal.checks))
+    lock, checks = who_is_at_work(host), proposal.checks
+    if not all(check.ok for check in lock):  # A transition under way would pass for drift, or for an abandoned one.
+        checks = tuple(check for check in checks if check.name not in ("unfinished", "way back", "drift"))
+    return replace(proposal, checks=(*lock, *checks))
 
 
 def change_mode(host: Host, request: Request, approval: Approval, command: str) -> Outcome:
@@ -35,7 +38,10 @@ def change_mode(host: Host, request: Request, approval: Approval, command: str) 
     ):
         proposal = propose(host, request, deep=approval.plan_id is not None)
         approval = _admitted(proposal, approval)
-        return apply(host, proposal, approval) if proposal.plan.steps else _unchanged(host, proposal)
+        outcome = apply(host, proposal, approval) if proposal.plan.steps else _unchanged(host, proposal)
+        if approval.how == "not needed" and outcome.outcome == "verified":  # No one had to read its plan.
+            outcome = replace(outcome, checks=(*proposal.checks, *outcome.checks))
+        return with_lease(host, outcome)
 
 
 def needs_approval(plan: Plan) -> bool:

@@ -75,3 +75,9 @@ class Observation:
         return serves + [
             f"{route.alias}: {route.detail or 'points elsewhere'}" for route in self.routes if not route.ok
         ]
+
+
+def find_neighbour(neighbours: Sequence[Neighbour], name: str) -> Neighbour | None:
+    by_name = [each for each in neighbours if each.name == name.removeprefix("/")]
+    by_id = [each for each in neighbours if len(name) >= 4 and each.id.startswith(name)]
+    return found[0] if len(found := by_name or by_id) == 1 else None

@@ -1,6 +1,6 @@
 """Gathering the facts for a plan. Touches nothing, and sends our serves no completion."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from anvil_serving.errors import AnvilError
 from anvil_serving.gpu.inventory import Inventory, inventory
 from anvil_serving.mode.answers import answer_on
 from anvil_serving.mode.claims import claimed_port, claims_of, fixed_claims, neighbour_claims, port_claim
-from anvil_serving.mode.facts import Leftovers, Observation
+from anvil_serving.mode.facts import Leftovers, Observation, find_neighbour
 from anvil_serving.mode.health import health, presence, route_states
 from anvil_serving.mode.host import Host, secrets_of
 from anvil_serving.mode.ownership import other_holders, port_holder, port_is_free, spare_ports
@@ -55,12 +55,6 @@ def observe(host: Host, state: State, request: Request, destination: Destination
         displaceable={name: _displaced(host, each, wanted, seen.gpus, deep) for name, each in named.items()},
         vanished=frozenset(_vanished(host, seen)),
     )
-
-
-def find_neighbour(neighbours: Sequence[Neighbour], name: str) -> Neighbour | None:
-    by_name = [each for each in neighbours if each.name == name.removeprefix("/")]
-    by_id = [each for each in neighbours if len(name) >= 4 and each.id.startswith(name)]
-    return found[0] if len(found := by_name or by_id) == 1 else None
 
 
 def _leftovers(host: Host, state: State) -> Leftovers | None:

@@ -1,13 +1,15 @@
 """How a command that may change the host ended."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from anvil_serving.errors import AnvilError
 from anvil_serving.mode.fault import Fault
 from anvil_serving.mode.health import presence
 from anvil_serving.mode.host import Host
-from anvil_serving.mode.state import Deployment
+from anvil_serving.mode.state import Deployment, Lease
 from anvil_serving.recipe.models import IDLE
 from anvil_serving.runtimes.protocol import Instance
 from anvil_serving.values import Check
@@ -27,6 +29,7 @@ class Outcome:
     """Why it is unfinished."""
     running: Sequence[str] = ()
     cut_streams: int = 0
+    lease: Lease | None = None
 
     @property
     def mode(self) -> str | None:
@@ -43,10 +46,18 @@ class Outcome:
         return f"{self.mode} is serving{again}; verified " + (f"through {through}" if through else "directly")
 
 
-def what_runs(host: Host, owners: Sequence[Deployment], others: Sequence[Instance] = ()) -> list[str]:
+def with_lease(host: Host, outcome: Outcome) -> Outcome:
+    with suppress(AnvilError):  # An unusable ledger must not hide how the transition ended.
+        return replace(outcome, lease=host.history.state().lease)
+    return outcome
+
+
+def what_runs(
+    host: Host, owners: Sequence[Deployment], others: Sequence[Instance] = (), whose: str = "an earlier attempt"
+) -> list[str]:
     """Exactly, for an operator who has to go on by hand."""
     lines = {}
-    for name, instances in (*((each.mode.name, each.instances) for each in owners), ("an earlier attempt", others)):
+    for name, instances in (*((each.mode.name, each.instances) for each in owners), (whose, others)):
         for instance in instances:
             if instance.id not in lines:
                 found = presence(host, instance)

@@ -19,7 +19,7 @@ from anvil_serving.mode.history import Open
 from anvil_serving.mode.host import Host
 from anvil_serving.mode.journal import Journal
 from anvil_serving.mode.lock import Busy, Holder, exclusive
-from anvil_serving.mode.outcome import Outcome, what_runs
+from anvil_serving.mode.outcome import Outcome, what_runs, with_lease
 from anvil_serving.mode.plan import Plan
 from anvil_serving.mode.proposal import propose
 from anvil_serving.mode.request import Command, Request
@@ -47,7 +47,7 @@ def recover(host: Host, command: str) -> Outcome:
         if outcome and outcome.outcome == "unfinished":
             return outcome
         repaired = verified_or_repaired(host)
-        return outcome if outcome and repaired.outcome == "unchanged" else repaired
+        return with_lease(host, outcome if outcome and repaired.outcome == "unchanged" else repaired)
 
 
 def settle(host: Host) -> Outcome | None:
@@ -72,7 +72,8 @@ def go_back(host: Host, command: Command) -> Outcome:
     if refusal := proposal.refusal:
         record_refusal(host, command, refusal)
         running = what_runs(host, [plan.source], plan.instances)
-        return Outcome("unfinished", None, plan.source, obstacle=explain(host, refusal), running=running)
+        obstacle = explain(host, refusal).model_copy(update={"advice": "Mend what is named above."})
+        return Outcome("unfinished", None, plan.source, obstacle=obstacle, running=running)
     if not plan.steps:
         return Outcome("unchanged", None, plan.source)
     approval = Approval(how="lease" if command == "expire" else "campaign" if command == "return" else "recovery")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from anvil_serving.mode.facts import Observation
+from anvil_serving.mode.facts import Leftovers, Observation
 from anvil_serving.mode.history import Open
 from anvil_serving.mode.host import Host
 from anvil_serving.mode.lock import Holder, changer, evaluators
@@ -38,7 +38,9 @@ class HostStatus:
     @property
     def problems(self) -> list[str]:
         failing = (f"{check.name}: {check.detail}" for check in (*self.deep, *self.way_back) if not check.ok)
-        return list(dict.fromkeys([*self.seen.drift, *failing]))
+        drift = self.seen.drift
+        again = {f"{kind} {problem}" for problem in drift for kind in ("serve", "route")}
+        return list(dict.fromkeys([*drift, *(problem for problem in failing if problem not in again)]))
 
 
 def host_status(host: Host, *, deep: bool) -> HostStatus:
@@ -68,7 +70,8 @@ def _look(host: Host, holder: Holder | None, deep: bool) -> HostStatus:
         entry.deployment.mode.name for _, entry in zip(range(_SHOWN_OF_STACK), host.history.stack(state), strict=False)
     ]
     if not settled:
-        running = what_runs(host, [state.deployment], seen.leftovers.instances if seen.leftovers else ())
+        left = seen.leftovers or Leftovers(transition=0)
+        running = what_runs(host, [state.deployment], left.instances, f"transition {left.transition}")
         holders = [holder] if holder else []
         return HostStatus("changing" if holder else "unfinished", seen, stack, (), (), holders, unfinished, running)
     way_back = [*_excused(way_back_checks(host, state), state), *_lease_checks(host, state)]
@@ -91,6 +94,8 @@ def _excused(checks: list[Check], state: State) -> list[Check]:
 def _lease_checks(host: Host, state: State) -> list[Check]:
     if state.lease is None:
         return []
-    if time.time() > state.lease.deadline + _LEASE_GRACE:
-        return [failed("lease", f"its time is up, but the host has not returned to {state.lease.returns_to}")]
-    return [] if timer_runs(host.home, state.lease) else [failed("lease", "its timer is not running")]
+    overdue = time.time() - state.lease.deadline
+    if overdue <= _LEASE_GRACE and timer_runs(host.home, state.lease):
+        return []
+    late = f"its time is up, but the host has not returned to {state.lease.returns_to}"
+    return [failed("lease", late if overdue >= 0 else "its timer is not running")]

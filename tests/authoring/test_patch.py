@@ -55,6 +55,8 @@ def test_a_file_edited_twice_becomes_one_entry_with_both_hashes_and_a_broken_edi
 def test_a_file_is_taken_out_and_given_back_as_a_windows_editor_saves_it(anvil, docker):
     anvil.write("base.yaml", recipe(docker.pacer_image))
     path = anvil.write("variants/v.yaml", "extends: ../base.yaml\nname: v\n")
+    mistyped = anvil("recipe", "patch", "base.yaml", "/app/onwed.conf", "--replace", "= 3", "= 4", expect=2)
+    assert "The image has no /app/onwed.conf." in mistyped.err
     anvil("recipe", "patch", "base.yaml", "/app/owned.conf", "--replace", "= 3", "= 4")
     anvil("recipe", "patch", path, "/app/link.py", "--extract", "copy.py")
     copy = anvil.folder / "copy.py"

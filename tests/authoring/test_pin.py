@@ -189,6 +189,10 @@ def test_a_moved_tag_is_reported_and_an_update_says_what_became_of_each_patch(an
     new = docker.push({f"/{name}.py": text.encode() for name, text in changed.items()}, "updated:v1", keep=False)
     checked = anvil("recipe", "pin", base, "--check", "--json", expect=6).json
     assert (checked["images"][0]["state"], checked["images"][0]["image"]) == ("moved", new)
+    assert checked["error"]["next"] == f"anvil-serving recipe pin {base} --update"
+    unpinned = anvil.write("unpinned.yaml", recipe(new.partition("@")[0]))
+    error = anvil("recipe", "pin", unpinned, "--check", "--json", expect=6).json["error"]
+    assert "1 missing, 0 behind" in error["message"] and error["next"] == f"anvil-serving recipe pin {unpinned}"
     assert (pin(base).written, base.read_text(), docker.has(new)) == ((), before, False)
 
     variant = anvil.write("sub/v.yaml", f"extends: ../base.yaml\nserves:\n  a:\n    image: {old}\n")

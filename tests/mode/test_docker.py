@@ -93,6 +93,7 @@ def test_a_kept_container_needs_a_proven_restart_with_its_patch_intact(site, eng
     kept, new = ours(engine).id, site.recipe("new", site.container(engine, 2, port=site.port))
     assert "serve restart primary" in site.blockers("enter", new, "--keep-container")[0]
     site("serve", "restart", "primary", expect=3)
+    assert "has no serve named main (its serves: primary)" in site("serve", "restart", "main", expect=3).err
     site.apply("serve", "restart", "primary")
     site.enter(
         site.recipe("broken", site.container(engine, port=site.port, flags={"--oops": 1})), "--keep-container", expect=4

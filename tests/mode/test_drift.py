@@ -22,6 +22,12 @@ def test_a_serve_that_died_is_drift_and_its_repair_interrupts_nothing(routed):
     repairs(routed, recipe)
 
 
+def test_a_deep_status_names_a_dead_serve_once(site):
+    site.enter(site.recipe("night"))
+    site.kill_serves()
+    assert site.status("--deep", expect=6)["error"]["cause"].count("primary") == 1
+
+
 def test_a_route_that_is_gone_is_readmitted_with_no_serve_restarted(routed):
     routed.enter(recipe := routed.recipe("night"))
     running = routed.pacers()
@@ -76,6 +82,8 @@ def test_a_secret_that_is_gone_is_drift_until_the_mode_is_entered_with_it(site):
 def test_a_router_that_is_gone_for_good_does_not_trap_the_operator(routed):
     routed.enter(routed.recipe("night"))
     routed("router", "down")
+    assert routed.status(expect=6)["error"]["next"].startswith("Mend the router first")
+    assert "preview" not in routed("mode", "recover", "--json", expect=5).json["error"]["next"]
     assert "router" in routed.blockers("leave")[0]
     assert routed.leave("--without-rollback")["mode"] is None
     assert routed.pacers() == []

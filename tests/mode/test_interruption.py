@@ -82,6 +82,9 @@ def test_a_second_operator_is_told_who_is_at_work_and_can_still_read(host):
         "accept",
         "slow",
     )
+    assert "primary of transition 2 (primary-2) is running at" in host("mode", "status").out
+    remarks = [check for check in host.preview("leave", expect=3)["checks"] if check["warning"] or not check["ok"]]
+    assert [check["name"] for check in remarks] == ["lock"]
     assert host("ledger", "verify", "--json").json["ok"]
     assert host("serve", "logs", "primary", "--json").json["instance"] == "primary-2"
     host.go.touch()

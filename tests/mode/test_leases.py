@@ -57,6 +57,26 @@ def test_an_entry_during_a_lease_joins_it(host):
     returns(host)
 
 
+def test_each_command_that_leaves_a_lease_running_says_so(host):
+    entered = host(*host.approval("mode", "enter", host.trial, "--for", "2h")).out
+    assert "returns to base in " in entered and "unless `mode confirm` comes first" in entered
+    assert host("mode", "recover", "--json").json["lease"]["returns_to"] == "base"
+    third = host.recipe("third", host.pacer(3))
+    assert "when the present lease is up, the host returns to base" in host("mode", "enter", third, "--preview").out
+    assert host.enter(third)["lease"]["deadline"] == host.status()["lease"]["deadline"]
+    host("mode", "confirm")
+    assert host.leave()["lease"] is None
+
+
+def test_a_lease_that_is_overdue_is_called_so_and_an_entry_is_told_that_it_will_not_last(host):
+    host.enter(host.trial, "--for", "2h")
+    error = host.status(expect=6, fault=three_hours_on)["error"]
+    assert error["cause"] == "lease: its time is up, but the host has not returned to base"
+    assert "mode recover" in error["next"] and "mode confirm" in error["next"]
+    plan = host("mode", "enter", host.recipe("third", host.pacer(3)), "--preview", fault=three_hours_on).out
+    assert "At once, as the present lease is already up, the host returns to base" in plan
+
+
 def test_leaving_ends_the_lease(host):
     host.enter(host.trial, "--for", "2h")
     host.leave()

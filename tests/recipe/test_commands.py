@@ -66,7 +66,8 @@ def test_github_annotations_keep_a_files_text_from_becoming_a_command(anvil):
 
 
 def test_a_folder_with_no_recipe_does_not_pass(anvil):
-    assert anvil("recipe", "validate", ".", "--json", expect=2).json["error"]["code"] == "no_recipes"
+    error = anvil("recipe", "validate", ".", "--json", expect=2).json["error"]
+    assert (error["code"], error["message"]) == ("no_recipes", "There is no recipe in `.`.")
 
 
 def test_a_folder_holds_fragments_and_other_yaml_without_false_errors(tmp_path):

@@ -75,6 +75,19 @@ def test_the_first_hour_is_import_adopt_enter_and_leave_even_for_a_container_tha
     assert f"HF_TOKEN={KEY}" in restored.attrs["Config"]["Env"]
 
 
+def test_an_adoption_that_needs_no_approval_shows_the_match_and_what_going_back_would_lose(anvil, engine, by_hand):
+    port = free_port()
+    by_hand(
+        f"run -d --name chat -p {port}:80 --dns 127.0.0.1 {engine.pacer_image} /pacer --host 0.0.0.0 --port 80", port
+    )
+    anvil("recipe", "import", "--container", "chat", "--output", "chat.yaml")
+    mistyped = anvil("mode", "adopt", "chat.yaml", "--container", "caht", expect=3).err
+    assert "no container caht is running (running: chat)" in mistyped
+
+    shown = anvil("mode", "adopt", "chat.yaml", "--container", "chat").out
+    assert "chat: image: as in the recipe" in shown and "warn  chat: way back:" in shown
+
+
 def test_a_container_with_every_setting_is_adopted_from_its_import_and_what_is_lost_is_listed(anvil, engine, by_hand):
     port, other = free_port(), free_port()
     changes = ['ENTRYPOINT ["/pacer"]', "ENV FROM_IMAGE=1", "VOLUME /scratch", "LABEL vendor=x"]
