@@ -61,7 +61,7 @@ def _error(outcome: Outcome) -> AnvilError:
         first.cause,
         *(["This is a failure of the infrastructure, not of the recipe."] * (first.kind == "infrastructure")),
     ]
-    if first.seen_before:
+    if first.seen_before and first.kind != "interrupted":
         causes.append(f"It failed in the same way in transition {', '.join(map(str, first.seen_before))}.")
     if fault and obstacle:
         causes += [f"The rollback to {outcome.deployment.mode.name} did not finish: {obstacle.message}", obstacle.cause]

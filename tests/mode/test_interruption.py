@@ -69,6 +69,13 @@ def test_a_signal_after_the_commit_lets_the_transition_finish(host):
     assert (host.serving(), len(host.pacers())) == ("slow", 1)
 
 
+def test_an_interruption_is_not_reported_as_a_failure_that_has_happened_before(host):
+    for _ in range(2):
+        planted = plant(At("start", first(lambda: signal.raise_signal(signal.SIGTERM))))
+        errors = host(*host.approval("mode", "enter", host.slow), fault=planted, expect=4).err
+        assert "interrupted by SIGTERM" in errors and "in the same way" not in errors
+
+
 def test_a_second_operator_is_told_who_is_at_work_and_can_still_read(host):
     other = host.approval("mode", "enter", host.recipe("other", host.pacer(3, port=host.port)))
     command = mid_swap(host)
