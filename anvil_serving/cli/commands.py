@@ -84,6 +84,12 @@ NEAR_MISSES = {
     "history": "ledger log",
 }
 
+NEAR_OPTIONS = {
+    "--yes": "Use --preview, and then --approve with the plan's id.",
+    "-y": "Use --preview, and then --approve with the plan's id.",
+    "--dry-run": "Use --preview.",
+}
+
 
 class Group(TyperGroup):
     """The commands whose names start with `prefix`."""
@@ -120,4 +126,4 @@ class Group(TyperGroup):
         word = word.lower()
         misspelt = (self.prefix + name for name in get_close_matches(word, self.list_commands(ctx), cutoff=0.7))
         misplaced = (path for path in COMMANDS if path.endswith(f" {word}"))
-        return NEAR_MISSES.get(self.prefix + word) or next(misplaced, None) or next(misspelt, None)
+        return NEAR_MISSES.get(self.prefix + word) or next(misspelt, None) or next(misplaced, None)

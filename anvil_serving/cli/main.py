@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from anvil_serving import __version__
-from anvil_serving.cli.commands import PROGRAM, Group
+from anvil_serving.cli.commands import NEAR_OPTIONS, PROGRAM, Group
 from anvil_serving.cli.output import error_document, finish, say, show_error
 from anvil_serving.errors import AnvilError, InvalidInput, Refused
 
@@ -49,7 +49,9 @@ def main() -> NoReturn:
             say(error.format_message(), stderr=True)
             sys.exit(InvalidInput.exit)
         command = context.command_path if context else PROGRAM
-        _fail(InvalidInput("usage", error.format_message(), next=f"{command} --help"), as_json)
+        gated = context and any("--preview" in option.opts for option in context.command.params)
+        meant = NEAR_OPTIONS.get(getattr(error, "option_name", "")) if gated else None
+        _fail(InvalidInput("usage", error.format_message(), next=meant or f"{command} --help"), as_json)
     except typer.Abort:
         code = _INTERRUPTED
     except Exception as error:

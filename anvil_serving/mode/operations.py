@@ -33,6 +33,9 @@ def drain(host: Host, name: str, timeout: float | None, command: str) -> int:
         engine = engine_for(instance.serve.engine)
         host.ledger.append("drain_started", {"serve": name, "instance": instance.id, "user": operator()})
         host.progress.phase("drain", name)
+        for binding in bindings:
+            if binding.route.serves == (name,) and binding.fallback is None:
+                host.progress.note(f"{binding.alias} has no other serve: nothing answers it until {name} is readmitted")
         backend = deployment.backend(instance)
         left = router.drain(backend, bindings, wait, lambda: engine.running(endpoint.url, endpoint.api_key))
         host.ledger.append("drained", {"serve": name, "instance": instance.id, "user": operator(), "in_flight": left})

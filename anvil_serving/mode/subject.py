@@ -132,5 +132,6 @@ def _aim(deployment: Deployment, route: str | None, serve: str | None) -> tuple[
         return route, mode.routes[route].serves
     if serve in mode.serves and route is None:
         return None, [serve]
-    what = "Give --route or --serve, not both." if route and serve else f"{mode.name} has no {route or serve}."
+    missing = f"route {route}" if route else f"serve {serve}"
+    what = "Give --route or --serve, not both." if route and serve else f"The mode {mode.name} has no {missing}."
     raise InvalidInput("unknown_subject", what, next=f"One of: {choices}")

@@ -156,7 +156,7 @@ class Connection:
         name = name.lower()
         if name in (b"content-length", b"transfer-encoding"):
             self._framed = True
-        elif name == b"x-anvil-serve":
+        elif name in (b"x-anvil-serve", b"x-smg-routed-worker-id"):
             self._answer.serve = value[:128].decode(errors="replace")
 
     def on_headers_complete(self) -> None:

@@ -102,6 +102,8 @@ def _flat(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
             yield from _flat(value, f"{prefix}{key}.")
         elif isinstance(value, list) and not any(isinstance(item, dict) for item in value):
             yield prefix + key, f"[{', '.join(map(str, value))}]"
+        elif key in ("drain", "hold", "stop_grace_period") and isinstance(value, float):
+            yield prefix + key, f"{value:.10g}s"
         else:
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)
 

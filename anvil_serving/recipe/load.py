@@ -54,6 +54,8 @@ def examine(
         root = fill(flatten(layers, problems), problems)
     except InvalidDocument as error:
         return Examined(None, tuple(dict.fromkeys((*problems, *error.problems))))
+    if "arms" in root.entries and "serves" not in root.entries:
+        return Examined(None, (root.problem((), "this is a campaign, not a recipe: use `eval campaign`"),))
     recipe = read_values(root, problems)
     problems += rules.broken(recipe, root, problems, require_pins=require_pins)
     problems += traps.warnings(recipe, root, problems)

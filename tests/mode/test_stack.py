@@ -124,3 +124,8 @@ def test_a_serve_is_drained_and_readmitted_by_hand_on_the_record(routed):
     assert routed.serving() == "pair"
     assert [event["serve"] for kind in ("drained", "readmitted") for event in routed.events(kind)] == ["primary"] * 2
     assert routed("router", "drain", "nobody", "--json", expect=3).json["error"]["code"] == "unknown_serve"
+
+
+def test_draining_an_aliass_only_serve_says_that_nothing_answers_it(routed):
+    routed.enter(routed.recipe("one"))
+    assert "llm has no other serve" in routed("router", "drain", "primary").err

@@ -230,7 +230,30 @@ def test_bash_completes_commands_options_and_choices(anvil):
         ("eval benchmark run", "eval benchmark capacity"),
         ("recipe valdiate", "recipe validate"),
         ("enter", "mode enter"),
+        ("serve log", "serve logs"),
     ],
 )
 def test_a_near_miss_points_to_the_right_command(anvil, typed, meant):
     assert f"anvil-serving {meant}\n" in anvil(*typed.split(), expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("mode leave --yes", "then --approve"),
+        ("mode leave --dry-run", "Use --preview."),
+        ("doctor -y", "doctor --help"),
+    ],
+)
+def test_another_tools_option_points_to_the_gate_where_there_is_one(anvil, typed, advice):
+    assert advice in anvil(*typed.split(), expect=2).err
+
+
+def test_a_campaign_given_as_a_recipe_is_named_as_one(anvil):
+    assert "use `eval campaign`" in anvil("recipe", "show", anvil.write("night.yaml", CAMPAIGN), expect=2).err
+
+
+def test_diff_gives_a_duration_its_unit(anvil):
+    base = ROOT / "recipes/sglang/tp1.yaml"
+    held = anvil.write("held.yaml", f"extends: {base}\nname: held\nroutes: {{llm.primary: {{hold: 5m}}}}\n")
+    assert "routes.llm.primary.hold: 300s\n" in anvil("recipe", "diff", base, held).out

@@ -161,3 +161,15 @@ def test_two_real_llama_cpp_replicas_serve_one_alias_across_a_swap(router, anvil
     assert all(stream.whole for stream in [router.stream("smol", 8) for _ in range(4)])
     assert [tokens > before[url] for url, tokens in generated().items()] == [True, True]
     assert not any(listens(int(url.rpartition(":")[2])) for url in old)
+
+
+@behind("smg")
+def test_a_benchmark_through_smg_records_which_replica_answered(router, anvil, paced):
+    anvil.apply("mode", "enter", recipe(router, "pair", "a", left=paced("a"), right=paced("a")))
+    flags = ("--concurrency", 2, "--requests", 8, "--output-tokens", 2, "--json")
+    spread = anvil("eval", "benchmark", "capacity", *flags).json["levels"][0]["spread"]
+    assert (spread["source"], list(spread["serves"]), sum(spread["serves"].values())) == (
+        "header",
+        ["left", "right"],
+        8,
+    )

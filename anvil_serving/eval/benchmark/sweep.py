@@ -81,6 +81,7 @@ class Sweep:
         with sampling(self._target.sources) as samples:
             outcome = self._generator.run(job, _Ticker(job, self._progress).show)
         if outcome.rows:
+            outcome = replace(outcome, rows=self._target.named(outcome.rows))
             self._runs.setdefault(load, []).append(run_of(job, outcome, samples, self._target.endpoint.api_key))
         if self._generator.interrupted:
             raise _Interrupted

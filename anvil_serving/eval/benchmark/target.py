@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 from anvil_serving.engines.table import engine_for
 from anvil_serving.eval.benchmark.host import is_loopback
+from anvil_serving.eval.benchmark.job import Row
 from anvil_serving.eval.benchmark.result import Measured, Qualification, ServeFacts
 from anvil_serving.eval.benchmark.telemetry import Sources
 from anvil_serving.probes.endpoint import Endpoint
@@ -23,6 +24,11 @@ class Target:
     endpoint: Endpoint
     measured: Measured
     sources: Sources
+
+    def named(self, rows: Iterable[Row]) -> list[Row]:
+        """smg gives the URL of the worker that answered, where the built-in router gives the serve's name."""
+        names: dict[str | None, str] = {at.url: name for name, at in self.sources.engines.items()}
+        return [row._replace(serve=names[row.serve]) if row.serve in names else row for row in rows]
 
 
 def describe_url(endpoint: Endpoint) -> Target:
