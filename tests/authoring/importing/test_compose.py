@@ -32,7 +32,7 @@ services:
       - PRICE=$$5 and $TAG
       - EMPTY=${EMPTY-default}/${EMPTY:-default}
     volumes:
-      - ../shared cache:/root/.cache
+      - ../team cache:/root/.cache
       - ~/templates/chat.jinja:/etc/chat.jinja:ro
       - compiled:/compiled
       - {type: volume, source: weights, target: /weights, read_only: true}
