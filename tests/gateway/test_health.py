@@ -1,4 +1,3 @@
-import signal
 import time
 
 import pytest
@@ -6,6 +5,7 @@ import pytest
 from anvil_serving.waiting import wait_for
 from tests.gateway.running import Running, events, serve
 from tests.gateway.standin import FINISH, TOKEN
+from tests.rigs.pacer import freeze
 
 
 def answerers(router, times=4):
@@ -136,7 +136,7 @@ def test_a_frozen_replica_loses_its_unanswered_requests_to_another_and_at_last_i
     assert router.reaches("in_flight", 2, serve="a")
     router.client.readmit(other, [binding])
 
-    server.process.send_signal(signal.SIGSTOP)
+    freeze(server.process)
 
     assert unanswered.result().headers["X-Anvil-Serve"] == "b"
     assert "stopped answering" in events(stream.result())[-1]["error"]["message"]

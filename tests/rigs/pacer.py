@@ -1,5 +1,7 @@
 """The pacer: a server with no model and known timing. pacer.c's header is its manual."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +24,12 @@ def free_port():
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def freeze(child):
+    """A signal is only on its way when `kill` returns, so wait until every thread has stopped."""
+    child.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, child.pid, os.WSTOPPED)
 
 
 def build_pacer(folder):

@@ -14,7 +14,7 @@ from anvil_serving.runtimes.docker import daemon
 from anvil_serving.runtimes.docker.site import Site
 from anvil_serving.waiting import wait_for
 from tests.rigs.instances import Bench, answers
-from tests.rigs.pacer import free_port
+from tests.rigs.pacer import free_port, freeze
 
 
 def only(engine):
@@ -53,7 +53,7 @@ def test_every_container_setting_reaches_docker(docker, engine, tmp_path):
     further = free_port()
     instance = docker.run(
         entrypoint=["sh", "-c"],
-        command=["id -u; pwd; ulimit -Sn; ulimit -Hn; grep db /etc/hosts; df -k /dev/shm /scratch /t; ls /dev/nil"],
+        command=["id -u; pwd; ulimit -Sn; ulimit -Hn; grep sql /etc/hosts; df -k /dev/shm /scratch /t; ls /dev/nil"],
         volumes=[
             "./data dir:/data:z",
             "cache:/cache:ro",
@@ -63,7 +63,7 @@ def test_every_container_setting_reaches_docker(docker, engine, tmp_path):
         shm_size="2m",
         ulimits={"nofile": {"soft": 100, "hard": 200}},
         ports=[f"127.0.0.1:{further}:9000/udp"],
-        extra_hosts=["db:10.1.2.3"],
+        extra_hosts=["sql:10.1.2.3"],
         user="1234",
         working_dir="/app",
         cap_add=["IPC_LOCK"],
@@ -80,7 +80,7 @@ def test_every_container_setting_reaches_docker(docker, engine, tmp_path):
     )
     assert docker.ended(instance).exit_code == 0, docker.runtime.log(instance)
     lines = docker.runtime.log(instance).splitlines()
-    assert lines[:5] == ["1234", "/app", "100", "200", "10.1.2.3\tdb"]
+    assert lines[:5] == ["1234", "/app", "100", "200", "10.1.2.3\tsql"]
     assert [line.split()[1] for line in lines[6:9]] == ["2048", "1024", "3072"]
     attrs = only(engine).attrs
     expected = {
@@ -225,7 +225,7 @@ def test_a_daemon_restart_during_a_start_is_the_infrastructures_failure(docker, 
 
 def test_a_daemon_that_hangs_outlasts_no_deadline_and_a_stop_is_stuck(docker, engine, monkeypatch):
     instance = docker.run()
-    engine.daemon.send_signal(signal.SIGSTOP)
+    freeze(engine.daemon)
     try:
         monkeypatch.setattr(daemon, "QUICK", 0.2)
         with pytest.raises(InfrastructureFailure, match="no answer in 0.2s"):  # noqa: RUF043

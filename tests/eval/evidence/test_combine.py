@@ -7,6 +7,7 @@ from anvil_serving.errors import InvalidInput, Refused
 from anvil_serving.eval.combine.command import combine_files
 from anvil_serving.eval.evidence.files import read_document
 from anvil_serving.waiting import wait_for
+from tests.rigs.pacer import freeze
 
 # Two rounds of four requests, each of 500 ms and 51 tokens: 408 tokens in exactly one second.
 SECOND = {"ttft_ms": 100, "tpot_ms": 8, "tokens": 51}
@@ -136,7 +137,7 @@ def test_real_benchmarks_of_two_servers_combine(anvil, pacer):
     first = anvil.spawn(*benchmark(steady, "a.json", "--requests", 400))
     assert wait_for(lambda: steady.stats()["requests_completed"] > 20, 60, every=0.01)
     # Its window stays open, however long the other benchmark takes to start.
-    steady.process.send_signal(signal.SIGSTOP)
+    freeze(steady.process)
     anvil(*benchmark(brief, "b.json", "--requests", 10))
     steady.process.send_signal(signal.SIGCONT)
     first.communicate()
