@@ -18,7 +18,7 @@ def status(as_json: JsonFlag = False) -> None:
     """List the GPUs, their memory, the serves that own them and the processes on them."""
     from anvil_serving.gpu.inventory import inventory
     from anvil_serving.home import Home
-    from anvil_serving.mode.ownership import gpu_owners
+    from anvil_serving.mode.gpu_owners import gpu_owners
 
     host = inventory()
     try:

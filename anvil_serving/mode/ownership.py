@@ -4,13 +4,12 @@ import errno
 import random
 import socket
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from anvil_serving.errors import AnvilError
-from anvil_serving.gpu.inventory import Gpu, Inventory, inventory
-from anvil_serving.home import Home
+from anvil_serving.gpu.inventory import Gpu, Inventory
 from anvil_serving.mode.claims import gpu_claim, neighbour_claims
 from anvil_serving.mode.host import Host
 from anvil_serving.runtimes.protocol import Instance, Neighbour
@@ -94,19 +93,3 @@ def port_holder(port: int) -> Other:
 def spare_ports(count: int, taken: Collection[int]) -> tuple[int, ...]:
     free = (port for port in random.sample(_SPARE_PORTS, 500) if port not in taken and port_is_free(port))
     return tuple(port for _, port in zip(range(count), free, strict=False))
-
-
-def gpu_owners(home: Home) -> Mapping[str, list[str]]:
-    """For people, by UUID: this home's serves, then everyone else."""
-    host, gpus = Host(home), inventory()
-    if not gpus.gpus:
-        return {}
-    deployment = host.history.state().deployment
-    others = other_holders(host, deployment.instances, host.neighbourhood.neighbours(deployment.instances), gpus)
-    return {
-        gpu.uuid: [
-            *(f"{deployment.mode.name}/{mine.name}" for mine in deployment.instances if gpu.uuid in mine.gpus),
-            *(other.label for other in others.get(gpu_claim(gpu.uuid), ())),
-        ]
-        for gpu in gpus.gpus
-    }

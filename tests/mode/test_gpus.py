@@ -1,5 +1,6 @@
 """Who may start on a GPU, and when. The real nvidia-ml-py reads a stand-in driver."""
 
+import json
 import os
 import subprocess
 
@@ -56,6 +57,14 @@ def test_a_swap_waits_for_the_memory_of_a_worker_that_outlives_its_server_and_ne
         worker.kill()
     host.apply(*command)
     assert host.serving() == "new"
+
+
+@pytest.mark.parametrize(("step", "owners"), [("stop", ["old/primary"]), ("start", []), ("verify", ["new/primary"])])
+def test_in_mid_swap_a_gpu_is_shown_as_owned_by_the_serve_that_runs_on_it(host, step, owners):
+    host.enter(host.recipe("old", host.pacer(1, gpus=[0])))
+    look = At(step, first(lambda: host.write("seen", host.installed("gpu", "status", "--json").out)))
+    host(*host.approval("mode", "enter", host.recipe("new", host.pacer(2, gpus=[0]))), fault=plant(look))
+    assert json.loads((host.folder / "seen").read_text())["gpus"][0]["owners"] == owners
 
 
 def test_serves_on_one_gpu_start_in_file_order_and_others_together(host):
