@@ -75,7 +75,8 @@ def finish(executor: Executor) -> Outcome:
     if obstacle:
         return _unfinished(journal, run.target, [run.target, plan.source], plan, obstacle)
     outcome = Outcome("verified", plan.transition, run.target, run.checks, cut_streams=run.cut_streams)
-    return replace(outcome, outcome="rolled_back") if plan.is_rollback else outcome
+    restored = any(step.action in ("start", "revive", "switch") for step in plan.steps)
+    return replace(outcome, outcome="rolled_back", restored=restored) if plan.is_rollback else outcome
 
 
 def revive_router(host: Host, *deployments: Deployment) -> None:

@@ -30,6 +30,8 @@ class Outcome:
     running: Sequence[str] = ()
     cut_streams: int = 0
     lease: Lease | None = None
+    restored: bool = False
+    """A rollback had to start a serve or move a route back."""
 
     @property
     def mode(self) -> str | None:
@@ -42,7 +44,7 @@ class Outcome:
         if self.mode is None:
             return "the host is idle"
         through = ", ".join(self.deployment.mode.routes)
-        again = " again" if self.outcome == "rolled_back" else ""
+        again = " again" if self.restored else ""
         return f"{self.mode} is serving{again}; verified " + (f"through {through}" if through else "directly")
 
 

@@ -31,6 +31,11 @@ def test_a_failed_start_says_what_why_what_serves_now_and_what_to_type(host):
     assert host("serve", "logs", "primary", "--transition", 2).out.startswith("loading\n")
 
 
+def test_a_failure_beside_the_old_mode_does_not_say_that_it_was_ever_gone(host):
+    screen = host(*host.approval("mode", "enter", host.recipe("new", host.shell("exit 3"))), expect=4).err
+    assert "Now      old is serving; verified through llm" in screen
+
+
 def test_restoration_is_proven_through_the_alias_not_by_direct_health(host):
     fails(host, host.shell("exit 1"))
     (proof,) = [event for event in host.events("verification") if event["transition"] == 2]
