@@ -20,4 +20,6 @@ make_environment() {
         echo "Python could not make a virtual environment. On Debian or Ubuntu: apt-get install python3-venv" >&2
         exit 2
     fi
+    # The pip that comes with an older Python takes twice as long.
+    "$1/bin/python" -m pip install --quiet --no-compile --upgrade pip
 }

@@ -10,12 +10,13 @@ from functools import cache
 from importlib import import_module
 
 from anvil_serving.cli.main import main
+from anvil_serving.engines.failures import diagnose
 from anvil_serving.values import Value
 from tests.rigs.command import Anvil, Result
 
 _USED = (
     *("cli.transition", "cli.status", "cli.serve", "cli.ledger", "mode.recover", "mode.status", "mode.operations"),
-    *("recipe.load", "routers.builtin", "runtimes.process"),
+    *("recipe.load", "routers.builtin", "runtimes.process", "runtimes.docker.neighbours", "runtimes.docker.runtime"),
 )
 
 
@@ -29,6 +30,7 @@ def _warm_up():
     for kind in descendants(Value):
         if ".eval." not in kind.__module__:
             kind.model_rebuild()
+    diagnose("")  # It compiles its patterns.
 
 
 class Forked(Anvil):

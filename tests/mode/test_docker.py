@@ -48,7 +48,7 @@ def by_hand(engine, name, port, **options):
 
 def lists(port):
     try:
-        return httpx.get(f"http://127.0.0.1:{port}/v1/models").json()["data"][0]["id"]
+        return httpx.get(f"http://127.0.0.1:{port}/v1/models", verify=False).json()["data"][0]["id"]
     except httpx.TransportError:
         return None
 

@@ -49,7 +49,7 @@ class Llama:
     def _ready(self, url):
         assert self.started[-1].poll() is None, self.log.read_text()
         try:
-            return httpx.get(f"{url}/health").is_success
+            return httpx.get(f"{url}/health", verify=False).is_success
         except httpx.TransportError:
             return False
 

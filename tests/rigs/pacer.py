@@ -56,7 +56,7 @@ class Pacer:
         return f"http://127.0.0.1:{self.port}"
 
     def stats(self):
-        return httpx.get(f"{self.url}/stats").json()
+        return httpx.get(f"{self.url}/stats", verify=False).json()
 
     def kill(self):
         self.process.kill()

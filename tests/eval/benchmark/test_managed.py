@@ -52,7 +52,7 @@ def test_a_serve_that_dies_during_the_run_voids_the_result(site):
     site.enter(site.recipe("one"))
     url = site.status()["serves"][0]["url"]
     command = site.spawn(*CAPACITY, "--rate", "50", "--duration", "3s", "--output-tokens", "2")
-    assert wait_for(lambda: httpx.get(f"{url}/stats").json()["requests_completed"] > 40, 60)
+    assert wait_for(lambda: httpx.get(f"{url}/stats", verify=False).json()["requests_completed"] > 40, 60)
     site.kill_serves()
     printed = json.loads(command.communicate()[0])
     assert (command.returncode, printed["error"]["code"], bool(printed["void"])) == (6, "result_void", True)
