@@ -26,12 +26,12 @@ def record(host, instance):
 
 @pytest.fixture(params=["proc", "psutil"])
 def any_system(request, monkeypatch):
-    """Once as on Linux, and once by the calls that macOS has."""
+    """Once as on Linux, and once by the calls that macOS has. Ask for it before `host`, which clears up by them."""
     if request.param == "psutil":
         monkeypatch.setattr(tree, "_HAS_PROC", False)
 
 
-def test_a_process_serves_is_known_to_a_later_command_and_leaves_only_its_log(host, pacer_binary, any_system):
+def test_a_process_serves_is_known_to_a_later_command_and_leaves_only_its_log(any_system, host, pacer_binary):
     instance = host.instance(command=f"{pacer_binary} --host ${{{{ host }}}} --port ${{{{ port }}}}")
     states = [host.runtime.status(instance).state]
     for step in ("create", "start", "create", "start"):
@@ -108,7 +108,7 @@ time.sleep(600)
 """
 
 
-def test_stopping_takes_workers_that_were_orphaned_or_left_the_session(host, any_system):
+def test_stopping_takes_workers_that_were_orphaned_or_left_the_session(any_system, host):
     other = host.run(command=SLEEP)
     instance = host.run(command=[sys.executable, "-Sc", WORKERS])
     host.said(instance, "ready")
