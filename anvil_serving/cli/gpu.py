@@ -18,20 +18,23 @@ def status(as_json: JsonFlag = False) -> None:
     """List the GPUs, their memory, the serves that own them and the processes on them."""
     from anvil_serving.gpu.inventory import inventory
     from anvil_serving.home import Home
-    from anvil_serving.mode.gpu_owners import gpu_owners
+    from anvil_serving.mode.gpu_owners import gpu_owners, our_serves
+    from anvil_serving.mode.host import Host
 
-    host = inventory()
+    found = inventory()
+    owners: Mapping[str, list[str]] = {}
     try:
-        owners = gpu_owners(Home.locate()) if host.gpus else {}
+        if found.gpus:
+            host = Host(Home.locate())
+            owners = gpu_owners(host, our_serves(host), found)
     except AnvilError as error:
-        owners = {}
         say(f"The owners are unknown. {error}", "yellow", stderr=True)
     gpus = [
         gpu.model_dump(mode="json")
         | {"owners": owners.get(gpu.uuid), "busy": gpu.busy, "owner_unknown": gpu.owner_unknown}
-        for gpu in host.gpus
+        for gpu in found.gpus
     ]
-    finish(as_json, host.model_dump(mode="json") | {"gpus": gpus}, lambda: _show_gpus(host, owners))
+    finish(as_json, found.model_dump(mode="json") | {"gpus": gpus}, lambda: _show_gpus(found, owners))
 
 
 def _show_gpus(host: "Inventory", owners: Mapping[str, list[str]]) -> None:

@@ -1,23 +1,18 @@
-"""Who is on each GPU, in words for `gpu status`."""
+"""Who is on each GPU, in words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from anvil_serving.gpu.inventory import inventory
-from anvil_serving.home import Home
+from anvil_serving.gpu.inventory import Inventory
 from anvil_serving.mode.claims import gpu_claim
 from anvil_serving.mode.health import presence
 from anvil_serving.mode.host import Host
-from anvil_serving.mode.observe import plans_of
 from anvil_serving.mode.ownership import other_holders
+from anvil_serving.mode.plan import plans_in
 from anvil_serving.runtimes.protocol import Instance
 
 
-def gpu_owners(home: Home) -> Mapping[str, list[str]]:
-    """By UUID: this home's serves, then everyone else."""
-    host, gpus = Host(home), inventory()
-    if not gpus.gpus:
-        return {}
-    serves = _our_serves(host)
+def gpu_owners(host: Host, serves: Sequence[tuple[str, Instance]], gpus: Inventory) -> Mapping[str, list[str]]:
+    """By UUID: this home's `serves`, each given with its mode's name, then everyone else."""
     ours = [instance for _, instance in serves]
     others = other_holders(host, ours, host.neighbourhood.neighbours(ours), gpus)
     return {
@@ -29,12 +24,11 @@ def gpu_owners(home: Home) -> Mapping[str, list[str]]:
     }
 
 
-def _our_serves(host: Host) -> list[tuple[str, Instance]]:
-    """Each with its mode's name. In mid-transition they are those of either mode that run at this moment."""
+def our_serves(host: Host) -> list[tuple[str, Instance]]:
+    """The current mode's. In mid-transition they are those of either mode that run at this moment."""
     unfinished = host.history.open_transition()
-    passing = (
-        each for plan in (plans_of(host, unfinished) if unfinished else ()) for each in (plan.source, plan.target)
-    )
+    plans = plans_in(host.history, unfinished.events) if unfinished else []
+    passing = (each for plan in plans for each in (plan.source, plan.target))
     found = {
         instance.id: (deployment.mode.name, instance)
         for deployment in (*passing, host.history.state().deployment)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from anvil_serving.errors import AnvilError, Refused
 from anvil_serving.ledger.store import Event
 from anvil_serving.mode.host import Host, secrets_of
-from anvil_serving.mode.plan import Plan
+from anvil_serving.mode.plan import plans_in
 from anvil_serving.mode.steps.serves import Start
 from anvil_serving.runtimes.logs import read_saved
 from anvil_serving.runtimes.protocol import Instance
@@ -52,17 +52,13 @@ def _candidates(host: Host, transition: int | None) -> Iterator[Instance]:
         yield from _started(host, list(host.ledger.events(transition=started.transition or 0))[::-1])
 
 
-def _plans(host: Host, events: list[Event]) -> list[Plan]:
-    return [host.history.read(Plan, e.data["plan"]) for e in events if e.kind in ("started", "rollback_started")]
-
-
 def _started(host: Host, events: list[Event]) -> Iterator[Instance]:
     intents = [event.data for event in events if event.kind == "intent"]
-    for plan in _plans(host, events):
+    for plan in plans_in(host.history, events):
         begun = {intent["step"] for intent in intents if intent["undo"] == plan.is_rollback}
         yield from (step.instance for n, step in enumerate(plan.steps, 1) if isinstance(step, Start) and n in begun)
 
 
 def _instances(host: Host, events: list[Event]) -> Iterator[Instance]:
-    for plan in _plans(host, events):
+    for plan in plans_in(host.history, events):
         yield from (*plan.target.instances, *plan.source.instances)

@@ -10,11 +10,10 @@ from anvil_serving.mode.answers import answer_on
 from anvil_serving.mode.claims import claimed_port, claims_of, fixed_claims, neighbour_claims, port_claim
 from anvil_serving.mode.facts import Leftovers, Observation, find_neighbour
 from anvil_serving.mode.health import health, presence, route_states
-from anvil_serving.mode.history import Open
 from anvil_serving.mode.host import Host, secrets_of
 from anvil_serving.mode.ownership import other_holders, port_holder, port_is_free, spare_ports
 from anvil_serving.mode.placement import new_instance, place
-from anvil_serving.mode.plan import Plan
+from anvil_serving.mode.plan import plans_in
 from anvil_serving.mode.prove import weights_present
 from anvil_serving.mode.request import Destination, Request
 from anvil_serving.mode.state import Displaced, State
@@ -58,16 +57,10 @@ def observe(host: Host, state: State, request: Request, destination: Destination
     )
 
 
-def plans_of(host: Host, unfinished: Open) -> list[Plan]:
-    """Its own, then that of each attempt at a rollback."""
-    recorded = (event for event in unfinished.events if event.kind in ("started", "rollback_started"))
-    return [host.history.read(Plan, event.data["plan"]) for event in recorded]
-
-
 def _leftovers(host: Host, state: State) -> Leftovers | None:
     if (unfinished := host.history.open_transition()) is None:
         return None
-    plans = plans_of(host, unfinished)
+    plans = plans_in(host.history, unfinished.events)
     accounted = state.deployment.ids | {kept.instance.id for kept in state.kept}
     mentioned = {instance.id: instance for plan in plans for instance in plan.instances}
     instances = tuple(instance for instance in mentioned.values() if instance.id not in accounted)

@@ -1,10 +1,13 @@
 """A plan is a value: it is shown, approved by its id, stored, and can be finished or undone by another process."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from anvil_serving.ledger.store import Event
 from anvil_serving.mode.facts import Leftovers
+from anvil_serving.mode.history import History
 from anvil_serving.mode.request import Request
 from anvil_serving.mode.state import Deployment, Entry, State
 from anvil_serving.mode.steps import gates, neighbours, routes, serves, whole
@@ -86,6 +89,11 @@ class Plan(Value):
         """Every instance that it knows of, some more than once."""
         acted_on = (step.instance for step in self.steps if isinstance(step, ServeStep))
         return [*self.source.instances, *self.target.instances, *acted_on]
+
+
+def plans_in(history: History, events: Iterable[Event]) -> list[Plan]:
+    """A transition's own plan and that of each attempt at a rollback, in the events' order."""
+    return [history.read(Plan, event.data["plan"]) for event in events if event.kind in ("started", "rollback_started")]
 
 
 def summary(step: Step) -> dict[str, str]:

@@ -14,9 +14,8 @@ from anvil_serving.eval.gpu_probe.target import Request, Stack, gpus_of, stack_o
 from anvil_serving.gpu.inventory import Gpu, inventory
 from anvil_serving.home import Home
 from anvil_serving.mode import lock
-from anvil_serving.mode.claims import gpu_claim
+from anvil_serving.mode.gpu_owners import gpu_owners
 from anvil_serving.mode.host import Host
-from anvil_serving.mode.ownership import other_holders
 from anvil_serving.progress import Progress
 from anvil_serving.values import Value
 
@@ -88,13 +87,8 @@ def _idle_gpus(host: Host, request: Request, stack: Stack) -> list[Gpu]:
     gpus = gpus_of(request, stack, found)
     deployment = host.history.state().deployment
     ours = [each for each in deployment.instances if each.gpus and host.runtime(each).status(each).state == "running"]
-    others = other_holders(host, ours, host.neighbourhood.neighbours(ours), found)
-    holders = {
-        gpu.index: [f"{deployment.mode.name}/{each.name}" for each in ours if gpu.uuid in each.gpus]
-        + [other.label for other in others.get(gpu_claim(gpu.uuid), ())]
-        for gpu in gpus
-    }
-    if in_use := [f"GPU {index}: {', '.join(names)}" for index, names in holders.items() if names]:
+    owners = gpu_owners(host, [(deployment.mode.name, each) for each in ours], found)
+    if in_use := [f"GPU {gpu.index}: {', '.join(names)}" for gpu in gpus if (names := owners[gpu.uuid])]:
         raise Refused(
             "gpu_in_use",
             "The probe would disturb what is running, so it tests only idle GPUs.",
